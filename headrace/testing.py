@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headrace.amqp.properties import Properties
-from headrace.amqp.receiving import Delivery
-from headrace.bodies import encode_body
+from headrace.amqp.receiving import RawMessage
 from headrace.config import Config
 from headrace.consumer.attempts import Attempts, executor_for
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import Ack, DeadLetter, Delay
 from headrace.consumer.waits import Waits
-from headrace.consumer.worker import Worker
+from headrace.core.bodies import encode_body
+from headrace.core.message import Message
+from headrace.core.outcomes import Ack, DeadLetter, Delay
+from headrace.worker.worker import Worker
 
 __all__ = ["Result", "deliver", "deliver_async"]
 
@@ -48,7 +48,7 @@ async def deliver_async(
     settings = (config or Config.load()).queue(queue)
     data, content_type = encode_body(body)
     properties = Properties.persistent(headers or {}, message_id=id, content_type=content_type).encode()
-    message = Message(Delivery.detached(routing_key or queue, properties, data), attempt)
+    message = Message(RawMessage.detached(routing_key or queue, properties, data), attempt)
     executor = executor_for(handler, settings, 1, Waits())
     async with worker._open_lifespan():
         try:

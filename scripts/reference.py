@@ -7,7 +7,7 @@ from pydantic import BaseModel, SecretStr, TypeAdapter
 from pydantic.fields import FieldInfo
 
 from headrace.config.problems import models_in
-from headrace.units import format_size
+from headrace.core.units import format_size
 from scripts.walk import commands, tables
 
 DOCS = Path(__file__).parents[1] / "docs"

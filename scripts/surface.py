@@ -10,8 +10,9 @@ from pathlib import Path
 
 import click
 
-from headrace import Config, metrics
-from headrace.topology import topology
+from headrace import Config
+from headrace.config.topology import topology
+from headrace.telemetry import metrics
 from scripts.walk import commands, tables
 
 ROOT = Path(__file__).parents[1]
@@ -72,7 +73,7 @@ def _config() -> Iterator[str]:
 
 
 def _metrics() -> Iterator[str]:
-    for name in ("headrace.metrics", "headrace.bus.metrics", "headrace.jobs.metrics"):
+    for name in ("headrace.telemetry.metrics", "headrace.bus.metrics", "headrace.jobs.metrics"):
         for metric in vars(import_module(name)).values():
             if hasattr(metric, "_labelnames") and not inspect.isclass(metric):
                 yield f"metric {metric._type} {metric._name} {{{','.join(metric._labelnames)}}}"

@@ -21,10 +21,10 @@ from headrace.amqp.link import Link
 from headrace.amqp.properties import Properties
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.amqp.sender import Sender
-from headrace.headers import ENQUEUED_AT
+from headrace.core.headers import ENQUEUED_AT
+from headrace.core.timing import now_ms
 from headrace.local.broker import LocalBroker
 from headrace.local.process import Process
-from headrace.timing import now_ms
 
 SUBJECTS = "benchmarks.consumers.subjects"
 ENVELOPED = ("dramatiq", "celery", "taskiq")

@@ -15,7 +15,7 @@ import psycopg
 from headrace import jobs
 from headrace.jobs.pump import BATCH, CLAIM
 from headrace.local.broker import LocalBroker
-from headrace.local.workers import Fleet, WorkerProcess
+from headrace.local.workers import WorkerGroup, WorkerProcess
 from tests.support.postgres import Postgres
 from tests.support.vhost import VirtualHost
 
@@ -83,7 +83,7 @@ def ours(url: str, vhost: VirtualHost, count: int, concurrency: int, folder: Pat
     env = vhost.env(HEADRACE_JOBS__URL=url)
     env |= {f"HEADRACE_QUEUES__BENCH__{key}": str(concurrency) for key in ("CONCURRENCY", "PREFETCH")}
     with (
-        Fleet("ours:worker", env=env, cwd=HERE) as fleet,
+        WorkerGroup("ours:worker", env=env, cwd=HERE) as fleet,
         psycopg.connect(url, autocommit=True) as connection,
     ):
         fleet.start().wait_ready()

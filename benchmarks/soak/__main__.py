@@ -9,7 +9,7 @@ import click
 from benchmarks.soak.faults import WEIGHTS
 from benchmarks.soak.run import Options, soak
 from headrace.cli.interrupts import run_async
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.local.node import VERSION
 
 

@@ -6,13 +6,13 @@ import time
 
 import aio_pika
 
-from headrace.local.workers import Fleet
+from headrace.config.topology import Topology, dead_queue
+from headrace.local.workers import WorkerGroup
 from headrace.publisher.ledger import Ledger
-from headrace.topology import Topology, dead_queue
 
 
 async def collect(
-    url: str, queue: str, topology: Topology, fleet: Fleet, ledger: Ledger, patience: float
+    url: str, queue: str, topology: Topology, fleet: WorkerGroup, ledger: Ledger, patience: float
 ) -> tuple[list[int], list[int]]:
     """The numbers of the dead letters, and of the messages left in any other queue.
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from random import Random
 
 from benchmarks.soak.load import Load
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.local.broker import LocalBroker
-from headrace.local.workers import Fleet
+from headrace.local.workers import WorkerGroup
 from headrace.publisher.ledger import Ledger
 from tests.support.proxy import Proxy
 
@@ -33,7 +33,7 @@ class Faults:
     queue: str
     nodes: list[LocalBroker]
     proxies: list[Proxy]
-    fleet: Fleet
+    fleet: WorkerGroup
     load: Load
     ledger: Ledger
     random: Random

@@ -19,12 +19,12 @@ from benchmarks.soak.audit import collect
 from benchmarks.soak.faults import Faults, plan
 from benchmarks.soak.load import Load
 from headrace import Config, Publisher
+from headrace.config.topology import topology
+from headrace.core.percentiles import percentiles
 from headrace.local import synthetic
 from headrace.local.broker import LocalBroker, local_cluster
-from headrace.local.workers import Fleet
-from headrace.percentiles import percentiles
+from headrace.local.workers import WorkerGroup
 from headrace.publisher.ledger import Ledger
-from headrace.topology import topology
 from tests.support.proxy import Proxy
 
 QUEUE = "soak"
@@ -84,11 +84,11 @@ async def soak(options: Options) -> dict[str, Any]:
         }
 
 
-def _fleet(options: Options, sections: dict[str, Any], folder: Path) -> Fleet:
+def _fleet(options: Options, sections: dict[str, Any], folder: Path) -> WorkerGroup:
     (folder / "headrace.toml").write_text(tomli_w.dumps(sections))
     env = {name: value for name, value in os.environ.items() if not name.startswith("HEADRACE_")}
     env |= {"HEADRACE_CONFIG": str(folder / "headrace.toml"), **synthetic.variables(QUEUE, folder)}
-    return Fleet("benchmarks.soak.ack_early:worker" if options.ack_early else synthetic.TARGET, env=env)
+    return WorkerGroup("benchmarks.soak.ack_early:worker" if options.ack_early else synthetic.TARGET, env=env)
 
 
 async def _inject(faults: Faults, options: Options) -> dict[str, list[float]]:
@@ -107,7 +107,7 @@ async def _inject(faults: Faults, options: Options) -> dict[str, list[float]]:
     return dict(sorted(recoveries.items()))
 
 
-def _keep_logs(folder: Path, nodes: list[LocalBroker], fleet: Fleet) -> None:
+def _keep_logs(folder: Path, nodes: list[LocalBroker], fleet: WorkerGroup) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for node in nodes:
         shutil.copy(node.process.log, folder / f"{node.node}.log")

@@ -9,8 +9,8 @@ from aiormq.abc import AbstractChannel
 
 from headrace.amqp.errors import Closed
 from headrace.amqp.transport import Socket
-from headrace.errors import BrokerError
-from headrace.tasks import abandonable
+from headrace.core.errors import BrokerError
+from headrace.core.tasks import abandonable
 
 T = TypeVar("T")
 

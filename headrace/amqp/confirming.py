@@ -8,7 +8,7 @@ from typing import Any
 from headrace.amqp import frames, reader, table
 from headrace.amqp.channel import Channel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, Closed
-from headrace.errors import PublishError, PublishRefused, PublishReturned, PublishUnknown
+from headrace.core.errors import PublishError, PublishRefused, PublishReturned, PublishUnknown
 
 Answer = Callable[[PublishError | None], None]
 

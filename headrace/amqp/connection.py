@@ -13,7 +13,7 @@ from headrace.amqp.channel import CALL_TIMEOUT, CLOSE_TIMEOUT, Channel, answer, 
 from headrace.amqp.errors import Closed
 from headrace.amqp.reader import Sink
 from headrace.amqp.transport import Socket
-from headrace.errors import BrokerError
+from headrace.core.errors import BrokerError
 
 C = TypeVar("C", bound=Channel)
 

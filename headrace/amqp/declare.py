@@ -5,8 +5,8 @@ import re
 from headrace.amqp.channel import Channel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, Closed
 from headrace.amqp.link import Link
-from headrace.errors import BrokerError, ConfigError
-from headrace.topology import Topology
+from headrace.config.topology import Topology
+from headrace.core.errors import BrokerError, ConfigError
 
 _DIFFERENCE = re.compile(r"inequivalent arg '(.+?)' for .*: received (.+?) but current is (.+)")
 _SETTINGS = {"x-max-length": "max_length", "x-single-active-consumer": "single_active_consumer"}

@@ -3,7 +3,7 @@
 from typing import Self
 
 from headrace.amqp.table import text
-from headrace.errors import BrokerError
+from headrace.core.errors import BrokerError
 
 ACCESS_REFUSED = 403
 NOT_FOUND = 404

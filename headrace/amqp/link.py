@@ -9,12 +9,12 @@ from typing import Self
 
 from yarl import URL
 
-from headrace import metrics
 from headrace.amqp.connection import C, Connection
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_ALLOWED, Closed
 from headrace.config.broker import BrokerConfig
-from headrace.errors import BrokerError, ConfigError
-from headrace.tasks import abandonable
+from headrace.core.errors import BrokerError, ConfigError
+from headrace.core.tasks import abandonable
+from headrace.telemetry import metrics
 
 
 class LoginRefused(BrokerError, ConfigError):

@@ -11,7 +11,7 @@ from yarl import URL
 
 from headrace.amqp.link import node_urls, tls_context
 from headrace.config.broker import BrokerConfig
-from headrace.errors import BrokerError
+from headrace.core.errors import BrokerError
 
 _STANDARD = {5672: ("http", 15672), 5671: ("https", 15671)}
 _TIMEOUT = 5

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-from headrace import headers as names
 from headrace.amqp import table
+from headrace.core import headers as names
 
 _ORDER = (
     "content_type",
@@ -70,8 +70,7 @@ class Properties:
 
     def count(self, name: str) -> int:
         """A header that should be a whole number; 0 if it is absent or anything else."""
-        value = self.header(name)
-        return value if isinstance(value, int) and 0 <= value < 2**62 else 0
+        return names.as_count(self.header(name))
 
     def decoded_headers(self) -> dict[str, object]:
         """The headers as Python values, with a `CC` that a copy set aside back under its name."""
@@ -88,6 +87,40 @@ class Properties:
         return sum([_FLAGS[name] for name in present]).to_bytes(2) + b"".join(
             [fields[name] for name in present]
         )
+
+
+def find_header(encoded: bytes, name: str) -> bytes | None:
+    """One header's encoded value, found without parsing the other properties."""
+    if len(encoded) < 2 or not encoded[0] << 8 & _FLAGS["headers"]:
+        return None
+    start, end = _span(encoded, "headers")
+    return table.find(encoded[start + 4 : end], name)
+
+
+def find_field(encoded: bytes, name: str) -> bytes | None:
+    """One property's encoded value, found without parsing the headers."""
+    if not int.from_bytes(encoded[:2]) & _FLAGS[name]:
+        return None
+    start, end = _span(encoded, name)
+    return encoded[start:end] or None
+
+
+def _span(encoded: bytes, wanted: str) -> tuple[int, int]:
+    """Where a property starts and ends. Its flag must be set."""
+    flags = int.from_bytes(encoded[:2])
+    start = end = 2
+    for name, flag in _FLAGS.items():
+        if flags & flag:
+            start = end
+            if start >= len(encoded):
+                break
+            if name == "headers":
+                end += 4 + int.from_bytes(encoded[start : start + 4])
+            else:
+                end += _NUMBER_SIZES.get(name) or 1 + encoded[start]
+            if name == wanted:
+                break
+    return start, end
 
 
 def for_copy(
@@ -116,8 +149,8 @@ def for_copy(
     if routing_key is None:
         for name in (names.CC, names.USER_ID, names.EXPIRATION):
             headers.pop(name, None)
-    else:
-        headers.setdefault(names.ROUTING_KEY, table.encode(routing_key))
+    elif names.as_routing_key(properties.header(names.ROUTING_KEY)) is None:
+        headers[names.ROUTING_KEY] = table.encode(routing_key)
     headers |= {name: table.encode(value) for name, value in add.items()}
     if expire_after is not None:
         fields["expiration"] = table.short_string(str(round(expire_after * 1000)))
@@ -132,9 +165,7 @@ def enqueued_at(encoded: bytes) -> float | None:
     if (position := encoded.find(_ENQUEUED_AT)) >= 0:
         position += len(_ENQUEUED_AT)
         return int.from_bytes(encoded[position : position + 8]) / 1000
-    if not int.from_bytes(encoded[:2]) & _FLAGS["timestamp"]:
-        return None
-    moment: float = int.from_bytes(Properties(encoded).fields.get("timestamp", b""))
+    moment: float = int.from_bytes(find_field(encoded, "timestamp") or b"")
     while moment > 1e11:  # milliseconds, microseconds or nanoseconds
         moment /= 1000
     return moment or None

@@ -10,13 +10,20 @@ from headrace.amqp import frames, reader, table
 from headrace.amqp.acks import Acks
 from headrace.amqp.channel import Channel
 from headrace.amqp.errors import Closed
+from headrace.amqp.properties import Properties, enqueued_at, find_field, find_header
+from headrace.core import headers as names
+from headrace.core.message import Message, envelope_of
 
+_RENAMED = {"CC", names.CC}
 _BURST = 16
 _BURST_SECONDS = 2
 
 
-class Delivery:
-    """A message as received. Its tag means something only on the channel that it came on."""
+class RawMessage:
+    """A message as it came off the wire, which is the `Envelope` of a `Message` from RabbitMQ.
+
+    Its tag means something only on the channel that it came on.
+    """
 
     __slots__ = ("_route", "body", "channel", "properties", "redelivered", "tag")
 
@@ -31,18 +38,43 @@ class Delivery:
     @classmethod
     def detached(
         cls, routing_key: str, properties: bytes, body: bytes, redelivered: bool = False
-    ) -> "Delivery":
+    ) -> "RawMessage":
         """A delivery to read but never to settle, for a pool process or a test."""
         arguments = bytes(8) + bytes([redelivered]) + frames.route("", routing_key)
         return cls(cast("ReceivingChannel", None), arguments, properties, body)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Delivery.detached, (self.routing_key, self.properties, self.body, self.redelivered)
+        return RawMessage.detached, (self.routing_key, self.properties, self.body, self.redelivered)
 
     @property
     def routing_key(self) -> str:
         start = 10 + self._route[9]  # past the tag, the flag and the exchange
         return table.text(self._route[start + 1 : start + 1 + self._route[start]])
+
+    def field(self, name: str) -> str | None:
+        value = find_field(self.properties, name)
+        return None if value is None else table.text(value[1:])
+
+    def header(self, name: str) -> object:
+        if name in _RENAMED or not name.isascii():
+            return self.headers().get(name)
+        if name.encode() not in self.properties:
+            return None
+        value = find_header(self.properties, name)
+        return None if value is None else table.decode(value)
+
+    def headers(self) -> dict[str, object]:
+        return Properties(self.properties).decoded_headers()
+
+    def enqueued_at(self) -> float | None:
+        return enqueued_at(self.properties)
+
+
+def raw_of(message: Message) -> RawMessage:
+    """The wire form of a message that came from RabbitMQ."""
+    envelope = envelope_of(message)
+    assert isinstance(envelope, RawMessage)
+    return envelope
 
 
 class ReceivingChannel(Channel):
@@ -52,13 +84,13 @@ class ReceivingChannel(Channel):
         super().__init__(*arguments)
         self._acks = Acks()
         self._sent_at: deque[float] = deque(maxlen=_BURST)
-        self._receive: Callable[[Delivery], object] = lambda _: None
+        self._receive: Callable[[RawMessage], object] = lambda _: None
         self._consumer_tag: str | None = None
-        self._getting: asyncio.Future[Delivery | None] | None = None
+        self._getting: asyncio.Future[RawMessage | None] | None = None
         self._inner.on_consumer_cancel_callbacks.add(self._on_cancelled)  # type: ignore[attr-defined, unused-ignore]
 
     async def consume(
-        self, queue: str, receive: Callable[[Delivery], object], *, prefetch: int, priority: int = 0
+        self, queue: str, receive: Callable[[RawMessage], object], *, prefetch: int, priority: int = 0
     ) -> None:
         """Subscribe under a fresh tag. A prefetch applies only to consumers made after it is set."""
         self._receive = receive
@@ -73,9 +105,9 @@ class ReceivingChannel(Channel):
         if tag is not None:
             await self._call(lambda: self._inner.basic_cancel(tag))
 
-    async def get(self, queue: str) -> Delivery | None:
+    async def get(self, queue: str) -> RawMessage | None:
         """The message at the head of the queue, held unacked, or None if there is none."""
-        getting: asyncio.Future[Delivery | None] = self._loop.create_future()
+        getting: asyncio.Future[RawMessage | None] = self._loop.create_future()
         self._getting = getting
         self._write(frames.get(self.number, queue))
         either: list[asyncio.Future[Any]] = [getting, self.closed]
@@ -84,14 +116,14 @@ class ReceivingChannel(Channel):
             raise self.closed.result().again()
         return getting.result()
 
-    def ack(self, delivery: Delivery) -> bool:
+    def ack(self, delivery: RawMessage) -> bool:
         """False if the channel is gone, in which case the broker delivers the message again."""
         if self.is_open:
             self._acks.finish(delivery.tag)
             self._flush_soon()
         return self.is_open
 
-    def nack(self, delivery: Delivery, *, requeue: bool) -> bool:
+    def nack(self, delivery: RawMessage, *, requeue: bool) -> bool:
         if self.is_open:
             self._acks.forget(delivery.tag)
             self._write(frames.nack(self.number, delivery.tag, requeue=requeue))
@@ -112,11 +144,11 @@ class ReceivingChannel(Channel):
         if not self.is_open:
             return
         if method.startswith(reader.DELIVER):
-            delivery = Delivery(self, method[5 + method[4] :], properties, body)  # past the consumer tag
+            delivery = RawMessage(self, method[5 + method[4] :], properties, body)  # past the consumer tag
             self._acks.open(delivery.tag)
             self._receive(delivery)
         elif method.startswith(reader.GET_OK) and self._getting:
-            delivery = Delivery(self, method[4:], properties, body)
+            delivery = RawMessage(self, method[4:], properties, body)
             self._acks.open(delivery.tag)
             self._getting.set_result(delivery)
         elif method.startswith(reader.GET_EMPTY) and self._getting:

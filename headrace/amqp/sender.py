@@ -5,9 +5,9 @@ from functools import partial
 
 from headrace.amqp.confirming import ConfirmingChannel
 from headrace.amqp.link import Link
-from headrace.errors import BrokerError, PublishError, PublishUnknown
-from headrace.timing import Backoff, Deadlines
-from headrace.units import format_duration
+from headrace.core.errors import BrokerError, PublishError, PublishUnknown
+from headrace.core.timing import Backoff, Deadlines
+from headrace.core.units import format_duration
 
 NO_TIMEOUT = 365 * 86_400.0
 

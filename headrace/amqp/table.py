@@ -27,6 +27,20 @@ def split_table(table: bytes) -> dict[str, bytes]:
     return entries
 
 
+def find(table: bytes, key: str) -> bytes | None:
+    """One key's encoded value, without splitting the table. Of a repeated key it gives the last."""
+    name = key.encode(errors="surrogateescape")
+    last, size = table.rfind(name), len(name)
+    position, found = 0, None
+    while position < last + (not size):
+        start = position + 1 + table[position]
+        end = _value_end(table, start)
+        if table[position] == size and table.startswith(name, position + 1):
+            found = table[start:end]
+        position = end
+    return found
+
+
 def join_table(entries: Mapping[str, bytes]) -> bytes:
     return b"".join([short_string(key) + value for key, value in entries.items()])
 

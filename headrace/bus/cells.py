@@ -2,7 +2,7 @@
 
 import re
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,300}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")

@@ -3,19 +3,20 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from headrace import headers as names
 from headrace.amqp import frames
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
 from headrace.amqp.properties import for_copy
+from headrace.amqp.receiving import raw_of
 from headrace.amqp.sender import Sender
+from headrace.config.topology import ENDLESS_DELIVERY_LIMIT, Arguments, Topology
 from headrace.consumer.extensions import JOB_HEADER
-from headrace.consumer.message import Message
-from headrace.consumer.outage import Outage
-from headrace.errors import BrokerError, PublishError, PublishReturned
-from headrace.timing import Backoff, now_ms
-from headrace.topology import ENDLESS_DELIVERY_LIMIT, Arguments, Topology
+from headrace.core import headers as names
+from headrace.core.errors import BrokerError, PublishError, PublishReturned
+from headrace.core.message import Message
+from headrace.core.timing import Backoff, now_ms
+from headrace.telemetry.outage import Outage
 
 # Permanent, as every queue's arguments are. Under a policy that limits them, they refuse and never drop.
 _ARGUMENTS: Arguments = {
@@ -32,7 +33,7 @@ def fresh_copy(message: Message, add: Mapping[str, object] | None = None) -> byt
     own: dict[str, object] = {names.ENQUEUED_AT: now_ms(), **(add or {})}
     if message.redelivered or message.attempt > 1:
         own[names.REDELIVERED] = True
-    return for_copy(message._delivery.properties, message.routing_key, own, drop=_NOT_COPIED)
+    return for_copy(raw_of(message).properties, message.routing_key, own, drop=_NOT_COPIED)
 
 
 class Store:

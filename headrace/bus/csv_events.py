@@ -7,7 +7,7 @@ from itertools import count, islice
 from typing import TextIO
 
 from headrace.bus.cells import Cell, CommaCell
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 MAX_LINE_CHARACTERS = 2**17  # the csv module's own limit on a cell
 _MOST_ROWS_ABOVE_HEADER = 50

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 MAX_EVENT_CHARACTERS = 16 * 2**20  # RabbitMQ's default limit on a message
 _CHUNK = 2**16

@@ -5,7 +5,7 @@ from pathlib import Path
 from headrace.config import Config, sources
 from headrace.config.bus import BusConfig
 from headrace.config.problems import InvalidConfig
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 
 def load_bus(file: Path | None, *, environment: bool) -> BusConfig:

@@ -5,13 +5,13 @@ import asyncio
 from headrace.amqp import frames
 from headrace.amqp.declare import count
 from headrace.amqp.link import Link
-from headrace.amqp.receiving import Delivery, ReceivingChannel
+from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.amqp.sender import Sender
 from headrace.bus.copies import fresh_copy
 from headrace.config import Config
 from headrace.config.bus import unmatched_queue
-from headrace.consumer.message import Message
-from headrace.errors import ConfigError, HeadraceError, PublishError
+from headrace.core.errors import ConfigError, HeadraceError, PublishError
+from headrace.core.message import Message
 
 _BATCH = 50
 _CONFIRM_SECONDS = 30.0
@@ -29,7 +29,7 @@ async def redrive(config: Config, limit: int | None = None) -> int:
         wanted, moved = min(counts[0], limit or counts[0]), 0
         sender = Sender(out, window=_BATCH, timeout=_CONFIRM_SECONDS)
 
-        async def move(delivery: Delivery) -> None:
+        async def move(delivery: RawMessage) -> None:
             await sender.publish(route, fresh_copy(Message(delivery)), delivery.body)
             delivery.channel.ack(delivery)
 
@@ -47,8 +47,8 @@ async def redrive(config: Config, limit: int | None = None) -> int:
     return moved
 
 
-async def _take(channel: ReceivingChannel, queue: str, most: int) -> list[Delivery]:
-    batch: list[Delivery] = []
+async def _take(channel: ReceivingChannel, queue: str, most: int) -> list[RawMessage]:
+    batch: list[RawMessage] = []
     while len(batch) < most and (delivery := await channel.get(queue)):
         batch.append(delivery)
     return batch

@@ -8,7 +8,6 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from headrace import headers as names
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.declare import count, declare
 from headrace.amqp.link import Link
@@ -18,14 +17,15 @@ from headrace.bus.copies import Store, fresh_copy
 from headrace.bus.matching import Matcher, type_in
 from headrace.bus.patterns import members
 from headrace.bus.target import Target
+from headrace.capacity.sizing import pod_resources, size_queues
 from headrace.config import Config
 from headrace.config.bus import held_queue, is_event_type, unmatched_queue
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import InvalidBody
-from headrace.consumer.worker import Worker
-from headrace.errors import ConfigError
-from headrace.sizing import pod_resources, size_queues
-from headrace.topology import topology
+from headrace.config.topology import topology
+from headrace.core import headers as names
+from headrace.core.errors import ConfigError
+from headrace.core.message import Message
+from headrace.core.verdicts import InvalidBody
+from headrace.worker.worker import Worker
 
 log = logging.getLogger("headrace")
 

@@ -9,18 +9,18 @@ import logging
 import time
 from contextlib import suppress
 
-from headrace import headers as names
 from headrace.amqp import frames
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.link import Link
 from headrace.amqp.properties import for_copy
-from headrace.amqp.receiving import Delivery, ReceivingChannel
+from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.amqp.sender import NO_TIMEOUT, Sender
 from headrace.bus import metrics
 from headrace.bus.copies import Store, fresh_copy
-from headrace.consumer.message import Message
-from headrace.errors import BrokerError, PublishError, PublishUnknown
-from headrace.timing import Backoff
+from headrace.core import headers as names
+from headrace.core.errors import BrokerError, PublishError, PublishUnknown
+from headrace.core.message import Message
+from headrace.core.timing import Backoff
 
 log = logging.getLogger("headrace")
 
@@ -114,13 +114,13 @@ class Target:
         if self._forwarding:
             await asyncio.wait(self._forwarding, timeout=within)
 
-    def _receive(self, delivery: Delivery) -> None:
+    def _receive(self, delivery: RawMessage) -> None:
         if not self._stopping:
             task = asyncio.create_task(self._forward(delivery))
             self._forwarding.add(task)
             task.add_done_callback(self._forwarding.discard)
 
-    async def _forward(self, delivery: Delivery) -> None:
+    async def _forward(self, delivery: RawMessage) -> None:
         backoff = Backoff()
         add: dict[str, object] = {}
         try:

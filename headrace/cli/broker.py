@@ -9,7 +9,7 @@ import click
 
 from headrace.cli.interrupts import interrupt_once
 from headrace.cli.options import echo_json, json_option
-from headrace.errors import ConfigError, HeadraceError
+from headrace.core.errors import ConfigError, HeadraceError
 from headrace.local.node import STANDARD_PORT, VERSION, Node
 from headrace.local.sources import throwaway_broker, variables
 

@@ -14,7 +14,7 @@ from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
 from headrace.config.bus import held_queue
 from headrace.config.sources import find_file
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 
 _events_option = click.option(
     "--events",

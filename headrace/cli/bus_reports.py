@@ -7,7 +7,7 @@ import click
 
 from headrace.bus.reports import Check, Diff
 from headrace.cli.tables import echo_table
-from headrace.text import printable
+from headrace.core.text import printable
 
 _MOST_TYPES_SHOWN = 20
 

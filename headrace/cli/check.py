@@ -8,11 +8,11 @@ import click
 
 from headrace.cli.options import config_option, echo_json, json_option
 from headrace.config import Config
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
+from headrace.core.text import printable
 from headrace.manifests.check import check
 from headrace.manifests.check.files import STDIN, load
 from headrace.manifests.check.findings import Finding
-from headrace.text import printable
 
 
 @click.command("check")

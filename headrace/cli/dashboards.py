@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
+from headrace.capacity.fleets import consumed_queues, plan_fleets
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
+from headrace.core.text import printable
 from headrace.manifests.alerts import alert_groups
-from headrace.manifests.fleets import consumed_queues, plan_fleets
 from headrace.manifests.folder import write_files
 from headrace.manifests.promql import Scope
 from headrace.manifests.render import to_yaml
-from headrace.text import printable
 
 
 @click.command("dashboards")

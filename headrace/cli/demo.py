@@ -8,9 +8,9 @@ from headrace.cli.interrupts import interrupt_once, run_async
 from headrace.cli.live_view import LiveView, describe
 from headrace.cli.options import echo_json, json_option
 from headrace.cli.scenario_options import Factor
-from headrace.errors import HeadraceError
-from headrace.local.demo import demo_script, run_demo
+from headrace.core.errors import HeadraceError
 from headrace.local.sources import any_broker
+from headrace.rehearsal.demo import demo_script, run_demo
 
 
 @click.command("demo")

@@ -17,10 +17,10 @@ from headrace.cli.options import DURATION, RATE, config_option, echo_json, json_
 from headrace.cli.tables import echo_table
 from headrace.config import Config
 from headrace.config.fields import check_queue_name
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
+from headrace.core.text import printable, shorten
 from headrace.operations.dead_letters import DeadLetters
 from headrace.operations.letters import Letter, Selection
-from headrace.text import printable, shorten
 
 _Command = Callable[..., None]
 _SHOWN_BYTES = 4000

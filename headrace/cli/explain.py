@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import click
 
+from headrace.capacity.fleets import Fleet, plan_fleets
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
-from headrace.manifests.fleets import Fleet, plan_fleets
-from headrace.units import format_duration, format_rate, format_size
+from headrace.core.units import format_duration, format_rate, format_size
 
 
 class _Step(NamedTuple):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from headrace.errors import ConfigError
-from headrace.text import printable
+from headrace.core.errors import ConfigError
+from headrace.core.text import printable
 
 _FILES = ("app.py", "headrace.toml", "test_app.py")
 _NEXT = """
@@ -35,7 +35,7 @@ def command(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
-            (folder / name).write_bytes((files("headrace") / "starter" / f"{name}.txt").read_bytes())
+            (folder / name).write_bytes((files("headrace.cli") / "starter" / f"{name}.txt").read_bytes())
     except OSError as error:
         raise ConfigError(f"{error.filename}: cannot write it: {error.strerror}.") from None
     click.echo(f"Wrote {', '.join(_FILES)}.")

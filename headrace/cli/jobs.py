@@ -10,7 +10,7 @@ import click
 from headrace.cli.jobs_reports import echo_job, echo_jobs
 from headrace.cli.options import DURATION, config_option, echo_json, json_option
 from headrace.config import Config
-from headrace.errors import needs_extra
+from headrace.core.errors import needs_extra
 
 if TYPE_CHECKING:
     from psycopg import Connection

@@ -4,10 +4,10 @@ import sys
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from headrace.bodies import Json
-from headrace.errors import ConfigError
+from headrace.core.bodies import Json
+from headrace.core.errors import ConfigError
+from headrace.core.text import decode
 from headrace.jobs.values import MAX_JSON_BYTES
-from headrace.text import decode
 
 _MOST_INPUT_BYTES = 2 * MAX_JSON_BYTES + 2  # as UTF-16 with a BOM
 

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from headrace.cli.options import echo_json
 from headrace.cli.tables import echo_table
-from headrace.text import printable, shorten
+from headrace.core.text import printable, shorten
 
 if TYPE_CHECKING:
     from headrace.jobs import Job

@@ -9,14 +9,14 @@ from typing import Any
 
 import click
 
+from headrace.capacity.fleets import Fleet, plan_fleets
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
-from headrace.manifests.fleets import Fleet, plan_fleets
+from headrace.core.text import printable
 from headrace.manifests.folder import write_files
 from headrace.manifests.names import MAX_LABEL, MAX_PREFIX
 from headrace.manifests.pod_config import PodSetup
 from headrace.manifests.site import Site
-from headrace.text import printable
 
 
 def _matching(

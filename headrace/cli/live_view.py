@@ -8,12 +8,12 @@ from rich.live import Live
 from rich.text import Text
 
 from headrace.cli.charts import drawn
-from headrace.local.script import Script
-from headrace.local.trial import Reading
+from headrace.core.text import printable
 from headrace.planner.page import POINTS, Chart, Panel
 from headrace.planner.timeline import interpolate
 from headrace.publisher.ledger import Balance
-from headrace.text import printable
+from headrace.rehearsal.run import Reading
+from headrace.rehearsal.script import Script
 
 _LINE_SECONDS = 2
 _RATE_SECONDS = 1

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import click
 
 from headrace.config.process import LogConfig
-from headrace.text import printable, without_passwords
+from headrace.core.text import printable, without_passwords
 
 _STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "asctime"}
 _COLOURS = {"WARNING": "yellow", "ERROR": "red", "CRITICAL": "red"}

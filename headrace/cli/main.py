@@ -2,15 +2,11 @@
 
 import os
 import sys
-from importlib import import_module
 
 import click
 
-from headrace.errors import ConfigError, HeadraceError, did_you_mean
-from headrace.text import printable, without_passwords
-
-EXIT_FAILED = 1
-EXIT_BAD_INPUT = 2
+from headrace.cli.exits import report
+from headrace.core.errors import HeadraceError, did_you_mean
 
 COMMANDS = {
     "init": "Write a starter worker, config and test.",
@@ -33,15 +29,52 @@ COMMANDS = {
 }
 
 
+def _load(name: str) -> click.Command | None:  # noqa: C901
+    command: click.Command | None = None
+    match name:
+        case "init":
+            from headrace.cli.init import command
+        case "demo":
+            from headrace.cli.demo import command
+        case "broker":
+            from headrace.cli.broker import command
+        case "run":
+            from headrace.cli.run import command
+        case "replay":
+            from headrace.cli.replay import command
+        case "prefetch":
+            from headrace.cli.prefetch import command
+        case "explain":
+            from headrace.cli.explain import command
+        case "simulate":
+            from headrace.cli.simulate import command
+        case "plan":
+            from headrace.cli.plan import command
+        case "rehearse":
+            from headrace.cli.rehearse import command
+        case "k8s":
+            from headrace.cli.k8s import command
+        case "dashboards":
+            from headrace.cli.dashboards import command
+        case "check":
+            from headrace.cli.check import command
+        case "status":
+            from headrace.cli.status import command
+        case "dlq":
+            from headrace.cli.dlq import command
+        case "bus":
+            from headrace.cli.bus import command
+        case "jobs":
+            from headrace.cli.jobs import command
+    return command
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            ctx.fail(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}")
-        command: click.Command = import_module(f"headrace.cli.{cmd_name}").command
-        return command
+        return _load(cmd_name) or ctx.fail(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}")
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -59,12 +92,6 @@ def headrace() -> None:
     Example:
       headrace demo
     """
-
-
-def report(error: HeadraceError) -> int:
-    """Print the error, and return its exit code."""
-    click.echo(f"Error: {printable(without_passwords(str(error)), keep_lines=True)}", err=True)
-    return EXIT_BAD_INPUT if isinstance(error, ConfigError) else EXIT_FAILED
 
 
 def main() -> None:

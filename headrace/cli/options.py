@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from headrace import units
-from headrace.errors import ConfigError
-from headrace.text import printable
+from headrace.core import units
+from headrace.core.errors import ConfigError
+from headrace.core.text import printable
 
 
 class _Unit(click.ParamType):  # type: ignore[type-arg, unused-ignore]

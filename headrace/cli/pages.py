@@ -13,9 +13,9 @@ from rich.text import Text
 
 from headrace.cli.charts import drawn
 from headrace.cli.options import config_option, echo_json, json_option
+from headrace.core.text import printable
 from headrace.planner.page import Page
 from headrace.planner.report import require_matplotlib, write_report
-from headrace.text import printable
 
 
 def _check_report(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:

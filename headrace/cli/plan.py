@@ -8,12 +8,12 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from headrace.cli.main import EXIT_FAILED
+from headrace.cli.exits import EXIT_FAILED
 from headrace.cli.options import DURATION
 from headrace.cli.pages import page_options, present
 from headrace.cli.scenario_options import SCENARIO_HELP, Shape, shape_options
 from headrace.config import Config
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.planner.advice import advise
 from headrace.planner.deployment import Deployment
 from headrace.planner.search import Plan, Search

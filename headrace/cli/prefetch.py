@@ -5,10 +5,11 @@ from typing import Any, get_args
 
 import click
 
-from headrace.cgroup import resources
+from headrace.capacity.cgroup import resources
 from headrace.cli.options import CPUS, DURATION, MEMORY, SIZE, echo_json, json_option, warn
-from headrace.prefetch_calc.formula import DEFAULT_MESSAGE_SIZE, DEFAULT_POOL, Workload, calculate
-from headrace.units import format_size
+from headrace.core.units import format_size
+from headrace.core.workloads import DEFAULT_MESSAGE_SIZE, DEFAULT_POOL, Workload
+from headrace.prefetch_calc.formula import calculate
 
 _LIMITS = {
     "cpu": "the CPUs",

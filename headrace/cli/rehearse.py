@@ -10,17 +10,17 @@ from pydantic import SecretStr
 
 from headrace.cli.interrupts import interrupt_once, run_async
 from headrace.cli.live_view import LiveView, describe
-from headrace.cli.loading import load_worker
 from headrace.cli.pages import page_options, present
 from headrace.cli.scenario_options import SCENARIO_HELP, Shape, schedule_options
 from headrace.config import Config
-from headrace.errors import ConfigError, HeadraceError
-from headrace.local.comparison import compare
-from headrace.local.rehearsal import Measured, open_rehearsal
-from headrace.local.script import Script
+from headrace.core.errors import ConfigError, HeadraceError
 from headrace.local.sources import throwaway_broker, variables
 from headrace.planner.deployment import Deployment
 from headrace.publisher import bodies
+from headrace.rehearsal.comparison import compare
+from headrace.rehearsal.rehearsal import Measured, open_rehearsal
+from headrace.rehearsal.script import Script
+from headrace.worker.loading import load_worker
 
 
 @click.command("rehearse", epilog=SCENARIO_HELP)

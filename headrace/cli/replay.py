@@ -17,12 +17,12 @@ from headrace.cli.interrupts import run_async
 from headrace.cli.options import DURATION, config_option, echo_json, json_option, warn
 from headrace.cli.scenario_options import SCENARIO_HELP, Shape, schedule_options
 from headrace.config import Config
-from headrace.errors import ConfigError, HeadraceError, did_you_mean
+from headrace.core.errors import ConfigError, HeadraceError, did_you_mean
+from headrace.core.text import printable
+from headrace.core.units import format_rate
 from headrace.publisher import Publisher, bodies
 from headrace.publisher.replay import Replay, Tally, check_length, window
 from headrace.scenarios import Scenario, arrivals
-from headrace.text import printable
-from headrace.units import format_rate
 
 
 @click.command("replay", epilog=SCENARIO_HELP)

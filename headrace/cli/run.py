@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from headrace.cli.loading import load_worker
 from headrace.cli.logs import set_up_logging
 from headrace.cli.options import config_option
 from headrace.cli.serving import serve_worker
 from headrace.config import Config
+from headrace.worker.loading import load_worker
 
 
 @click.command("run")

@@ -11,11 +11,11 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from headrace.cli.main import EXIT_FAILED, report
+from headrace.capacity.sizing import EXIT_SECONDS
+from headrace.cli.exits import EXIT_FAILED, report
 from headrace.config import Config
-from headrace.consumer.worker import Worker
-from headrace.errors import HeadraceError
-from headrace.sizing import EXIT_SECONDS
+from headrace.core.errors import HeadraceError
+from headrace.worker.worker import Worker
 
 log = logging.getLogger("headrace")
 

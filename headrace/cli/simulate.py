@@ -9,11 +9,11 @@ from headrace.cli.options import RATE, SIZE
 from headrace.cli.pages import page_options, present
 from headrace.cli.scenario_options import SCENARIO_HELP, Shape, seed_option, shape_options
 from headrace.config import Config
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
+from headrace.core.workloads import PROTOCOL_LIMIT
 from headrace.planner.deployment import Deployment
 from headrace.planner.prefetch_page import MAX_PODS, compare_prefetch
 from headrace.planner.simulation import at_capacity, with_fleet
-from headrace.prefetch_calc.formula import PROTOCOL_LIMIT
 
 _MOST_PREFETCHES = 3
 _LEAST_CAPACITY = 1 / 86_400

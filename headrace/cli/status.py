@@ -9,7 +9,7 @@ import click
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.cli.tables import echo_table
 from headrace.config import Config
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.operations.status import statuses
 
 _COUNTS = ("waiting", "active", "delayed", "suspect", "dead", "consumers")

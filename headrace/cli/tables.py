@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from headrace.text import printable
+from headrace.core.text import printable
 
 
 def echo_table(columns: Sequence[str], rows: Sequence[Mapping[str, object]]) -> None:

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BeforeValidator, FilePath, SecretStr, field_validator, model_validator
 
 from headrace.config.fields import Duration, PositiveDuration, Section
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 _Joined = BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else value)
 

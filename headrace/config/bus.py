@@ -10,7 +10,7 @@ from headrace.config.conditions import Condition, parse_conditions
 from headrace.config.fields import Duration, QueueName, Section
 from headrace.config.problems import dotted
 from headrace.config.queue import QueueConfig
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 MAX_RULES = 10_000
 MAX_TYPE_BYTES = 255  # a type is a routing key

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 OPERATORS = ("eq", "in", "gt", "gte", "lt", "lte")
 _MAX_DEPTH = 16

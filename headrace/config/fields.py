@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from headrace import units
-from headrace.errors import ConfigError
-from headrace.text import read_text
+from headrace.core import units
+from headrace.core.errors import ConfigError
+from headrace.core.text import read_text
 
 MAX_QUEUE_NAME = 200  # leaves room for the suffixes of its companions in AMQP's 255 bytes
 _MAX_SECRET_BYTES = 65_536

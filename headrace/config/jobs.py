@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from pydantic import Field, SecretStr, field_validator
 
 from headrace.config.fields import AnyCase, Name, PositiveDuration, QueueName, Section
-from headrace.errors import ConfigError, did_you_mean
+from headrace.core.errors import ConfigError, did_you_mean
 
 _DAY = 86_400.0
 # libpq quotes the part of a URL that it cannot read, so a stray / ? # or @ in a password must not reach it.

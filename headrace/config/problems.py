@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from headrace.errors import ConfigError, did_you_mean
+from headrace.core.errors import ConfigError, did_you_mean
 
 Location = tuple[str | int, ...]
 Problem = tuple[Location, str]

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, SecretStr, field_validator
 
 from headrace.config.broker import check_url
 from headrace.config.fields import AnyCase, Cpus, Section, Size
-from headrace.units import check_memory
+from headrace.core.units import check_memory
 
 
 class PodConfig(Section):

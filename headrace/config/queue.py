@@ -7,9 +7,9 @@ from pydantic import Field, field_validator, model_validator
 
 from headrace.config.fields import AnyCase, Count, Listed, Name, PositiveDuration, Rate, Section, Size
 from headrace.config.scaling import ScalingConfig
-from headrace.errors import ConfigError
-from headrace.prefetch_calc.formula import DEFAULT_MESSAGE_SIZE, DEFAULT_POOL, PROTOCOL_LIMIT, Workload
-from headrace.units import format_duration, format_size
+from headrace.core.errors import ConfigError
+from headrace.core.units import format_duration, format_size
+from headrace.core.workloads import DEFAULT_MESSAGE_SIZE, DEFAULT_POOL, PROTOCOL_LIMIT, Workload
 
 MAX_RETRIES = 100
 _MAX_DELAY = 30 * 86_400

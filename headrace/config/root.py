@@ -14,8 +14,8 @@ from headrace.config.fields import QueueName, Section, check_queue_name, is_comp
 from headrace.config.jobs import JobsConfig
 from headrace.config.process import LogConfig, MetricsConfig, PodConfig, RedisConfig, TracingConfig
 from headrace.config.queue import QueueConfig
-from headrace.errors import ConfigError
-from headrace.units import format_duration
+from headrace.core.errors import ConfigError
+from headrace.core.units import format_duration
 
 
 class Config(Section):

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from headrace.config.fields import Count, Duration, PositiveDuration, Section, Whole
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 MAX_REPLICAS = 10_000
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from headrace.config.problems import Location, keys_at
-from headrace.errors import ConfigError
-from headrace.text import read_text
+from headrace.core.errors import ConfigError
+from headrace.core.text import read_text
 
 PREFIX = "HEADRACE_"
 MAX_FILE_BYTES = 1_000_000

@@ -7,8 +7,8 @@ from collections import deque
 
 from headrace.consumer.intake import Intake
 from headrace.consumer.subscription import Subscription
+from headrace.core.units import format_size
 from headrace.prefetch_calc.formula import Prefetch, adapt
-from headrace.units import format_size
 
 log = logging.getLogger("headrace")
 

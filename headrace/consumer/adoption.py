@@ -6,7 +6,7 @@ from headrace.amqp import management
 from headrace.amqp.declare import count
 from headrace.amqp.link import Link
 from headrace.config import Config
-from headrace.errors import BrokerError, ConfigError
+from headrace.core.errors import BrokerError, ConfigError
 
 log = logging.getLogger("headrace")
 

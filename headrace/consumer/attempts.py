@@ -4,14 +4,15 @@ import logging
 import random
 import time
 
-from headrace import metrics
 from headrace.amqp.properties import enqueued_at
+from headrace.amqp.receiving import raw_of
 from headrace.config.queue import QueueConfig
 from headrace.consumer.executors import Executor, LoopExecutor, ThreadExecutor
-from headrace.consumer.handler import Handler
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import ACK, Ack, DeadLetter, Delay, Failure, Outcome, decide
 from headrace.consumer.waits import Waits
+from headrace.core.message import Message, label
+from headrace.core.outcomes import ACK, Ack, DeadLetter, Delay, Failure, Outcome, decide
+from headrace.engine.handler import Handler
+from headrace.telemetry import metrics
 
 log = logging.getLogger("headrace")
 
@@ -26,7 +27,7 @@ class Attempts:
         self._failures = {reason: metrics.FAILURES.labels(queue, reason) for reason in metrics.REASONS}
 
     async def run(self, message: Message) -> Outcome:
-        if since := enqueued_at(message._delivery.properties):
+        if since := enqueued_at(raw_of(message).properties):
             self._wait_seconds.observe(max(0.0, time.time() - since))
         started = time.perf_counter()
         result = await self._executor.call(message)
@@ -59,13 +60,13 @@ def log_failure(queue: str, message: Message, outcome: Delay | DeadLetter) -> No
         "%s: attempt %d of message %s failed (%s): %s. %s",
         queue,
         attempt,
-        message._label,
+        label(message),
         failure.reason,
         failure.error,
         "Dead-lettering it" if isinstance(outcome, DeadLetter) else f"Retrying in {outcome.wait:.3g} s",
         extra={
             "queue": queue,
-            "message_id": message.id and message._label,
+            "message_id": message.id and label(message),
             "reason": failure.reason,
             "traceback": failure.trace,
         },

@@ -10,13 +10,13 @@ from typing import Any
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
-from headrace.amqp.receiving import Delivery
+from headrace.amqp.receiving import RawMessage
 from headrace.amqp.sender import Sender
-from headrace.consumer.outage import Outage
-from headrace.errors import BrokerError, PublishError
-from headrace.tasks import abandonable
-from headrace.timing import Backoff
-from headrace.topology import Topology
+from headrace.config.topology import Topology
+from headrace.core.errors import BrokerError, PublishError
+from headrace.core.tasks import abandonable
+from headrace.core.timing import Backoff
+from headrace.telemetry.outage import Outage
 
 log = logging.getLogger("headrace")
 
@@ -34,7 +34,7 @@ class Copier:
         self._outage = outage
         self._late: set[asyncio.Task[None]] = set()
 
-    async def store(self, delivery: Delivery, route: bytes, properties: bytes) -> bool:
+    async def store(self, delivery: RawMessage, route: bytes, properties: bytes) -> bool:
         """True once the copy is stored, however long that takes. False if its channel goes first."""
         backoff = Backoff()
         try:
@@ -52,14 +52,14 @@ class Copier:
         finally:
             self._outage.end(delivery)
 
-    async def try_once(self, delivery: Delivery, route: bytes, properties: bytes) -> bool:
+    async def try_once(self, delivery: RawMessage, route: bytes, properties: bytes) -> bool:
         """Whether the copy was stored promptly. After one that was late, no more are sent until it lands."""
         if self._late:
             return False
         copying = await self._start(delivery, route, properties)
         return copying.done() and copying.exception() is None
 
-    async def _publish(self, delivery: Delivery, route: bytes, properties: bytes) -> bool:
+    async def _publish(self, delivery: RawMessage, route: bytes, properties: bytes) -> bool:
         copying = await self._start(delivery, route, properties)
         try:
             if not copying.done():
@@ -70,7 +70,7 @@ class Copier:
         finally:
             copying.cancel()
 
-    async def _start(self, delivery: Delivery, route: bytes, properties: bytes) -> asyncio.Task[None]:
+    async def _start(self, delivery: RawMessage, route: bytes, properties: bytes) -> asyncio.Task[None]:
         copying = abandonable(self._sender.publish(route, properties, delivery.body))
         await asyncio.wait([copying], timeout=_LATE_SECONDS)
         if not copying.done():
@@ -78,7 +78,7 @@ class Copier:
             copying.add_done_callback(self._late.discard)
         return copying
 
-    def _report(self, delivery: Delivery, reason: str) -> None:
+    def _report(self, delivery: RawMessage, reason: str) -> None:
         self._outage.begin(delivery, f"{self._queue}: cannot store a copy of a message: {reason}")
 
     async def _repair(self) -> None:

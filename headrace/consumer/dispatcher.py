@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Coroutine
 from typing import Any
 
-from headrace import metrics
-from headrace.amqp.receiving import Delivery
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import Ack, Attempt, GiveBack
+from headrace.amqp.receiving import RawMessage, raw_of
 from headrace.consumer.settlement import Settlement, Unfinished
 from headrace.consumer.waits import Interrupted, Waits
+from headrace.core.message import Message
+from headrace.core.outcomes import Ack, Attempt, GiveBack
+from headrace.telemetry import metrics
 
 log = logging.getLogger("headrace")
 
@@ -45,7 +45,7 @@ class Dispatcher:
         """Those of the running messages that are not merely waiting."""
         return self.running - self._waits.count
 
-    def offer(self, delivery: Delivery) -> None:
+    def offer(self, delivery: RawMessage) -> None:
         """Start the message when its turn comes."""
         if self.running < self._slots:
             self._start(Message(delivery))
@@ -98,7 +98,7 @@ class Dispatcher:
             await self._settlement.settle(message, outcome)
         except Exception:
             log.exception("%s: cannot settle a message; closing its channel to give it back", self._queue)
-            await message._delivery.channel.close()
+            await raw_of(message).channel.close()
 
     async def _process(self, message: Message) -> None:
         try:
@@ -122,7 +122,7 @@ class Dispatcher:
     def _fill(self) -> None:
         while self._buffer and self.running < self._slots:
             message = self._buffer.popleft()
-            if message._delivery.channel.is_open:
+            if raw_of(message).channel.is_open:
                 self._start(message)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -7,12 +7,12 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from headrace.consumer.handler import Handler
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import Failure, classify
 from headrace.consumer.waits import Waits
-from headrace.timing import Deadlines
-from headrace.units import format_duration
+from headrace.core.message import Message
+from headrace.core.outcomes import Failure, classify
+from headrace.core.timing import Deadlines
+from headrace.core.units import format_duration
+from headrace.engine.handler import Handler
 
 log = logging.getLogger("headrace")
 

@@ -9,11 +9,12 @@ from functools import partial
 from importlib import import_module
 from uuid import UUID
 
+from headrace.amqp.receiving import raw_of
 from headrace.config import Config
 from headrace.config.queue import QueueConfig
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import Attempt, DeadLetter, Delay, GiveBack, Outcome
 from headrace.consumer.waits import Waits
+from headrace.core.message import Message
+from headrace.core.outcomes import Attempt, DeadLetter, Delay, GiveBack, Outcome
 
 log = logging.getLogger("headrace")
 
@@ -52,7 +53,7 @@ def come_again(settings: QueueConfig, message: Message) -> Outcome:
 def _with_jobs(run_job: JobRunner, queue: str, attempt: Attempt, waits: Waits) -> Attempt:
     # Not a coroutine, and a search instead of a parse: this is all that a plain message pays.
     def run(message: Message) -> Awaitable[Outcome]:
-        if _JOB_MARK in message._delivery.properties and (job := _job_of(queue, message)):
+        if _JOB_MARK in raw_of(message).properties and (job := _job_of(queue, message)):
             return run_job(queue, attempt, waits, message, *job)
         return attempt(message)
 
@@ -61,7 +62,7 @@ def _with_jobs(run_job: JobRunner, queue: str, attempt: Attempt, waits: Waits) -
 
 def _job_of(queue: str, message: Message) -> tuple[UUID, int] | None:
     """A handler or a router may pass the header on. With another id or queue, the message is a plain one."""
-    ticket, _, rest = str(message._properties.header(JOB_HEADER)).partition(" ")
+    ticket, _, rest = str(raw_of(message).header(JOB_HEADER)).partition(" ")
     if rest == f"{message.id} {queue}" and len(ticket) < 19:
         with suppress(ValueError):
             return UUID(str(message.id)), int(ticket)
@@ -89,7 +90,7 @@ def _refusing(config: Config) -> JobRunner:
 
 
 def _traced(queue: str, attempt: Attempt, _waits: Waits) -> Attempt:
-    from headrace.tracing import mark_failed, trace_attempt
+    from headrace.telemetry.tracing import mark_failed, trace_attempt
 
     async def run(message: Message) -> Outcome:
         with trace_attempt(queue, message.id, message.attempt, message.headers) as span:

@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.amqp.link import Link
 from headrace.amqp.sender import Sender
+from headrace.capacity.sizing import Sizing
 from headrace.config import Config
+from headrace.config.topology import has_suspect_queue, topology
 from headrace.consumer.adaptive import adapt_prefetch
 from headrace.consumer.adoption import check_adopted
 from headrace.consumer.attempts import Attempts, executor_for
 from headrace.consumer.copier import Copier
 from headrace.consumer.dispatcher import Dispatcher
 from headrace.consumer.extensions import Extension
-from headrace.consumer.handler import Handler
 from headrace.consumer.intake import Intake
 from headrace.consumer.ordered import retry_in_place
-from headrace.consumer.outage import Outage
-from headrace.consumer.outcomes import Attempt
 from headrace.consumer.pause import pause_on_failures
 from headrace.consumer.rate_limit import FleetLimit, ProcessLimit, limit_rate
 from headrace.consumer.settlement import Settlement
 from headrace.consumer.subscription import Subscription
 from headrace.consumer.suspects import Floor, Suspects
 from headrace.consumer.waits import Waits
-from headrace.errors import BrokerError
-from headrace.sizing import Sizing
-from headrace.topology import has_suspect_queue, topology
+from headrace.core.errors import BrokerError
+from headrace.core.outcomes import Attempt
+from headrace.engine.handler import Handler
+from headrace.telemetry.outage import Outage
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from headrace import metrics
 from headrace.consumer.attempts import log_failure
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import Attempt, Delay, Outcome
 from headrace.consumer.waits import Waits
+from headrace.core.message import Message
+from headrace.core.outcomes import Attempt, Delay, Outcome
+from headrace.telemetry import metrics
 
 
 def retry_in_place(queue: str, attempt: Attempt, waits: Waits) -> Attempt:

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 
 from headrace.config.queue import PauseConfig
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import Ack, Attempt, DeadLetter, Delay, GiveBack, Outcome
+from headrace.core.message import Message
+from headrace.core.outcomes import Ack, Attempt, DeadLetter, Delay, GiveBack, Outcome
 
 log = logging.getLogger("headrace")
 

@@ -18,10 +18,10 @@ from multiprocessing.connection import Connection
 from typing import TypeVar
 
 from headrace.consumer.executors import Executor, call_plain
-from headrace.consumer.handler import Handler
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import Failure
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
+from headrace.core.message import Message
+from headrace.core.outcomes import Failure
+from headrace.engine.handler import Handler
 
 T = TypeVar("T")
 

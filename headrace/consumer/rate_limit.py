@@ -4,12 +4,12 @@ import asyncio
 import time
 from typing import TYPE_CHECKING, Protocol
 
-from headrace.consumer.message import Message
-from headrace.consumer.outage import Outage
-from headrace.consumer.outcomes import Attempt, Outcome
 from headrace.consumer.waits import Waits
-from headrace.errors import needs_extra
-from headrace.timing import Backoff
+from headrace.core.errors import needs_extra
+from headrace.core.message import Message
+from headrace.core.outcomes import Attempt, Outcome
+from headrace.core.timing import Backoff
+from headrace.telemetry.outage import Outage
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis

@@ -6,17 +6,19 @@ The guarantee: a message is acked only after its handler returned, or after a qu
 import logging
 from collections.abc import Mapping
 
-from headrace import headers as names
-from headrace import metrics, topology
 from headrace.amqp import frames
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.properties import for_copy
+from headrace.amqp.receiving import raw_of
+from headrace.config import topology
 from headrace.config.queue import QueueConfig
 from headrace.consumer.attempts import log_failure
 from headrace.consumer.copier import Copier
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import Ack, DeadLetter, Delay, Failure, GiveBack, Isolate
-from headrace.timing import now_ms
+from headrace.core import headers as names
+from headrace.core.message import Message, label
+from headrace.core.outcomes import Ack, DeadLetter, Delay, Failure, GiveBack, Isolate
+from headrace.core.timing import now_ms
+from headrace.telemetry import metrics
 
 log = logging.getLogger("headrace")
 
@@ -44,9 +46,9 @@ class Settlement:
         if isinstance(outcome, Delay | DeadLetter):
             log_failure(self._queue, message, outcome)
         try:
-            settled = message._delivery.channel.is_open and await self._carry_out(message, outcome)
+            settled = raw_of(message).channel.is_open and await self._carry_out(message, outcome)
         except HeadersTooLarge as error:
-            log.error("%s: message %s has no room for our headers: %s", self._queue, message._label, error)
+            log.error("%s: message %s has no room for our headers: %s", self._queue, label(message), error)
             # A suspect goes back, and the delivery limit bounds its crashes.
             kind = GiveBack if isinstance(outcome, Isolate) else DeadLetter
             settled = _nack(message, requeue=True) if kind is GiveBack else await self._dead_letter(message)
@@ -79,13 +81,13 @@ class Settlement:
         if failure:
             copy = _copy(message, {names.ATTEMPT: message.attempt} | _about(failure))
         else:
-            copy = for_copy(message._delivery.properties, None, {})
+            copy = for_copy(raw_of(message).properties, None, {})
         route = frames.route(topology.dead_exchange(self._queue), message.routing_key)
         return await self._move(message, route, copy)
 
     async def _give_back(self, message: Message, keep_place: bool) -> bool:
         """A requeue counts against the delivery limit, so only the first is one. After that, a fresh copy."""
-        delivery = message._delivery
+        delivery = raw_of(message)
         if self._settings.single_active_consumer:
             if not keep_place:
                 await delivery.channel.close()
@@ -97,20 +99,20 @@ class Settlement:
         return _nack(message, requeue=True)  # works even if the queue is full or the broker in an alarm
 
     async def _move(self, message: Message, route: bytes, properties: bytes) -> bool:
-        return await self._copier.store(message._delivery, route, properties) and _ack(message)
+        return await self._copier.store(raw_of(message), route, properties) and _ack(message)
 
 
 def _ack(message: Message) -> bool:
-    return message._delivery.channel.ack(message._delivery)
+    return raw_of(message).channel.ack(raw_of(message))
 
 
 def _nack(message: Message, *, requeue: bool) -> bool:
-    return message._delivery.channel.nack(message._delivery, requeue=requeue)
+    return raw_of(message).channel.nack(raw_of(message), requeue=requeue)
 
 
 def _copy(message: Message, add: Mapping[str, object], expire_after: float | None = None) -> bytes:
     spent = (names.NOT_BEFORE, names.REDELIVERED) if names.ATTEMPT in add else ()
-    properties = message._delivery.properties
+    properties = raw_of(message).properties
     return for_copy(properties, message.routing_key, add, drop=spent, expire_after=expire_after)
 
 

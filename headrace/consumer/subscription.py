@@ -3,17 +3,17 @@
 import asyncio
 from contextlib import suppress
 
-from headrace import metrics
 from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.config.queue import QueueConfig
+from headrace.config.topology import topology
 from headrace.consumer.dispatcher import Dispatcher
 from headrace.consumer.intake import Intake
-from headrace.consumer.outage import Outage
-from headrace.errors import BrokerError, ConfigError
-from headrace.timing import Backoff
-from headrace.topology import topology
+from headrace.core.errors import BrokerError, ConfigError
+from headrace.core.timing import Backoff
+from headrace.telemetry import metrics
+from headrace.telemetry.outage import Outage
 
 
 class Subscription:

@@ -12,11 +12,11 @@ from contextlib import asynccontextmanager, suppress
 
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
+from headrace.config.topology import suspect_queue
 from headrace.consumer.dispatcher import Dispatcher
-from headrace.consumer.message import Message
-from headrace.errors import BrokerError
-from headrace.tasks import abandonable
-from headrace.topology import suspect_queue
+from headrace.core.errors import BrokerError
+from headrace.core.message import Message, label
+from headrace.core.tasks import abandonable
 
 log = logging.getLogger("headrace")
 
@@ -90,7 +90,7 @@ class Suspects:
         await self._floor.settled()
         while may_run() and (delivery := await channel.get(self._queue)):
             message = Message(delivery)
-            log.info("%s: running message %s alone", self._queue, message._label)
+            log.info("%s: running message %s alone", self._queue, label(message))
             await asyncio.wait([self._dispatcher.start_alone(message)])
 
     async def _waiting(self, channel: ReceivingChannel) -> int:

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from headrace.consumer.message import Message
+from headrace.amqp.receiving import raw_of
+from headrace.core.message import Message
 
 
 class Interrupted(Exception):
@@ -26,7 +27,7 @@ class Waits:
     @asynccontextmanager
     async def holding(self, message: Message) -> AsyncIterator[None]:
         """A block that `interrupt` ends with `Interrupted`. It lasts while a suspect runs alone."""
-        if self._closed or not message._delivery.channel.is_open:
+        if self._closed or not raw_of(message).channel.is_open:
             raise Interrupted
         try:
             async with asyncio.timeout(None) as wait:

@@ -1,6 +1,6 @@
 """Jobs on PostgreSQL. A function takes your psycopg connection, and is awaited if that is async."""
 
-from headrace.errors import needs_extra
+from headrace.core.errors import needs_extra
 
 with needs_extra("postgres", "headrace.jobs"):
     from headrace.jobs.client import cancel, enqueue, get, list_jobs, retry

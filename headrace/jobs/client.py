@@ -5,7 +5,7 @@ from typing import Final, LiteralString
 from uuid import UUID
 
 from headrace.config.fields import check_queue_name
-from headrace.errors import ConfigError, did_you_mean
+from headrace.core.errors import ConfigError, did_you_mean
 from headrace.jobs.job import COLUMNS, STATE, STATES, Job, JobError, State, read_job
 from headrace.jobs.operation import AnyConnection, Operation, Steps
 from headrace.jobs.values import json_text, key_text, new_id, parse_id

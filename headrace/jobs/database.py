@@ -12,7 +12,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from headrace.config.jobs import JobsConfig
-from headrace.errors import ConfigError, HeadraceError
+from headrace.core.errors import ConfigError, HeadraceError
 from headrace.jobs.operation import Row
 from headrace.jobs.schema import require_current, stored_version
 

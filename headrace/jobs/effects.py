@@ -5,7 +5,7 @@ from uuid import UUID
 
 from psycopg.pq import TransactionStatus
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.jobs.operation import AnyConnection, Operation, Steps
 from headrace.jobs.values import key_text
 

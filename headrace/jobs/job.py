@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, get_args
 
 from pydantic_core import from_json
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.jobs.operation import Row
 
 State = Literal["waiting", "delayed", "active", "completed", "failed", "cancelled"]

@@ -14,9 +14,9 @@ from typing import Final
 from headrace.amqp.declare import count
 from headrace.amqp.link import Link
 from headrace.config import Config
+from headrace.config.topology import dead_queue, has_suspect_queue, suspect_queue
 from headrace.jobs import metrics
 from headrace.jobs.database import Database
-from headrace.topology import dead_queue, has_suspect_queue, suspect_queue
 
 log = logging.getLogger("headrace")
 

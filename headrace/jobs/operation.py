@@ -9,7 +9,7 @@ from typing import Any, Concatenate, Generic, LiteralString, ParamSpec, TypeVar,
 from psycopg import AsyncConnection, AsyncCursor, Connection, Cursor, errors
 from psycopg.rows import tuple_row
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 P = ParamSpec("P")
 T = TypeVar("T")

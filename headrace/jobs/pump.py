@@ -8,17 +8,17 @@ import asyncio
 from datetime import timedelta
 from typing import Final
 
-from headrace.bodies import Json
 from headrace.config import Config
 from headrace.consumer.extensions import job_headers
-from headrace.consumer.outage import Outage
-from headrace.errors import BrokerError, PublishReturned
+from headrace.core.bodies import Json
+from headrace.core.errors import BrokerError, PublishReturned
+from headrace.core.text import printable
+from headrace.core.timing import Backoff
 from headrace.jobs import metrics
 from headrace.jobs.database import Database, DatabaseError
 from headrace.jobs.operation import Row
 from headrace.publisher import Publisher
-from headrace.text import printable
-from headrace.timing import Backoff
+from headrace.telemetry.outage import Outage
 
 BATCH = 256
 _BATCH_BYTES = 4_000_000

@@ -13,9 +13,10 @@ from uuid import UUID
 
 from headrace.config import Config
 from headrace.consumer.extensions import JobRunner, come_again
-from headrace.consumer.message import Message
-from headrace.consumer.outage import Outage
-from headrace.consumer.outcomes import (
+from headrace.consumer.waits import Waits
+from headrace.core.errors import ConfigError
+from headrace.core.message import Message
+from headrace.core.outcomes import (
     ACK,
     Ack,
     Attempt,
@@ -25,13 +26,12 @@ from headrace.consumer.outcomes import (
     Outcome,
     long_enough,
 )
-from headrace.consumer.waits import Waits
-from headrace.errors import ConfigError
+from headrace.core.text import printable
+from headrace.core.timing import Backoff
 from headrace.jobs.database import Database, DatabaseError, DatabaseRefused
 from headrace.jobs.leases import EARLY_SECONDS, Answer, Ending, Lease, Leases
 from headrace.jobs.values import json_text
-from headrace.text import printable
-from headrace.timing import Backoff
+from headrace.telemetry.outage import Outage
 
 log = logging.getLogger("headrace")
 

@@ -11,10 +11,8 @@ from prometheus_client import REGISTRY
 
 from headrace.amqp.link import Link
 from headrace.config import Config
-from headrace.consumer.endpoints import serve_endpoints
-from headrace.consumer.outage import Outage
-from headrace.consumer.watchdog import STUCK_AFTER_SECONDS, Watchdog
-from headrace.errors import BrokerError, ConfigError
+from headrace.core.errors import BrokerError, ConfigError
+from headrace.core.timing import Backoff
 from headrace.jobs.client import CHANNEL
 from headrace.jobs.database import Database, DatabaseError
 from headrace.jobs.lost import LostJobs
@@ -24,7 +22,9 @@ from headrace.jobs.pump import BATCH, Pump
 from headrace.jobs.schedules import Schedules
 from headrace.jobs.values import json_text
 from headrace.publisher import Publisher
-from headrace.timing import Backoff
+from headrace.telemetry.endpoints import serve_endpoints
+from headrace.telemetry.outage import Outage
+from headrace.telemetry.watchdog import STUCK_AFTER_SECONDS, Watchdog
 
 log = logging.getLogger("headrace")
 

@@ -6,7 +6,7 @@ from typing import Any, Final
 from psycopg import Connection
 from psycopg.pq import TransactionStatus
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.jobs.operation import NOT_MIGRATED, AnyConnection, Operation, Steps
 
 VERSION = 1

@@ -6,10 +6,10 @@ from uuid import UUID
 
 from pydantic_core import from_json, to_json
 
-from headrace.bodies import Json
-from headrace.errors import ConfigError
-from headrace.text import shorten
-from headrace.units import format_size
+from headrace.core.bodies import Json
+from headrace.core.errors import ConfigError
+from headrace.core.text import shorten
+from headrace.core.units import format_size
 
 MAX_JSON_BYTES = 1_000_000
 MAX_KEY_BYTES = 1000  # two fit in an index entry

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.local import conda
 from headrace.local.node import VERSION, Node
 from headrace.local.ports import HOST, is_listening

@@ -9,7 +9,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from headrace.errors import HeadraceError, needs_extra
+from headrace.core.errors import HeadraceError, needs_extra
 
 _COMPLETE = ".complete"
 

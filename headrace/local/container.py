@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from headrace.errors import HeadraceError, needs_extra
+from headrace.core.errors import HeadraceError, needs_extra
 from headrace.local.node import Node
 from headrace.local.ports import HOST
 

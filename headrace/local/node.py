@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.local import http
 from headrace.local.ports import HOST, free_port, release_port
 

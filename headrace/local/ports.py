@@ -3,7 +3,7 @@
 import random
 import socket
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 
 HOST = "127.0.0.1"
 # Below the ports that Linux and macOS give to outgoing connections, and Kubernetes' node ports.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 
 # Leads the child's process group, and kills it when its input closes, as it does however we end.
 _GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")

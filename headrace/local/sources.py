@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.local import conda
 from headrace.local.broker import LocalBroker, package
 from headrace.local.container import ContainerBroker, has_engine_socket

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from headrace import Reject
+from headrace.core.verdicts import Reject
 from headrace.publisher.ledger import Journal
 
 TARGET = "headrace.local.synthetic_worker:worker"

@@ -1,7 +1,8 @@
 """The worker of the soak and of tests. It needs the environment of `synthetic.variables`."""
 
-from headrace import Message, Worker
+from headrace.core.message import Message
 from headrace.local.synthetic import Job, assignment, perform
+from headrace.worker.worker import Worker
 
 queue, journal = assignment()
 worker = Worker()

@@ -56,7 +56,7 @@ class WorkerProcess(Process):
         return sum(s.value for s in self.scrape() if s.name == name and labels.items() <= s.labels.items())
 
 
-class Fleet:
+class WorkerGroup:
     """Workers of one `MODULE:ATTR`. `env` is their whole environment. Leaving the block kills them."""
 
     def __init__(

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.manifests.hpa import ADAPTER_FILE
 from headrace.manifests.render import MARK
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from headrace.manifests.fleets import Fleet
+from headrace.capacity.fleets import Fleet
+from headrace.capacity.scaling import Scaling
 from headrace.manifests.promql import PUBLISHED, PUBLISHED_BY_CHANNEL, Scope
 from headrace.manifests.render import Because
 from headrace.manifests.site import Object, Site
-from headrace.scaling import Scaling
 
 ADAPTER_FILE = "prometheus-adapter.values.yaml"
 

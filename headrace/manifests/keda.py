@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from headrace.errors import ConfigError
-from headrace.manifests.fleets import Fleet
+from headrace.capacity.fleets import Fleet
+from headrace.config.topology import has_suspect_queue, suspect_queue
+from headrace.core.errors import ConfigError
 from headrace.manifests.hpa import behavior, thousandths
 from headrace.manifests.pod_config import MANAGEMENT_KEY, TLS_SWITCH, PodSetup
 from headrace.manifests.render import Because
 from headrace.manifests.site import Object
-from headrace.topology import has_suspect_queue, suspect_queue
 
 _FAILED_POLLS = 3
 _FIRST_START_SECONDS = 300

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from headrace.capacity.fleets import Fleet, uses_jobs
 from headrace.config import Config
 from headrace.manifests import hpa, keda, monitoring
 from headrace.manifests.alerts import alert_groups
-from headrace.manifests.fleets import Fleet, uses_jobs
 from headrace.manifests.folder import INDEX
 from headrace.manifests.pod_config import PodSetup
 from headrace.manifests.promql import Scope

@@ -7,11 +7,11 @@ from urllib.parse import quote, urlsplit
 
 import tomli_w
 
+from headrace.capacity.fleets import uses_jobs
+from headrace.capacity.scaling import planned_pod
 from headrace.config import Config
 from headrace.config.process import MetricsConfig
-from headrace.manifests.fleets import uses_jobs
 from headrace.manifests.site import Object, Site
-from headrace.scaling import planned_pod
 
 FOLDER = "/etc/headrace"
 FILE = "headrace.toml"

@@ -3,7 +3,7 @@
 import re
 
 from headrace.config.broker import BrokerConfig
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.manifests.monitoring import API, SCRAPE_INTERVAL
 from headrace.manifests.render import Because
 from headrace.manifests.site import NAME_LABEL, Object, Site

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.scalarstring import LiteralScalarString, SingleQuotedScalarString
 
-from headrace.text import printable
+from headrace.core.text import printable
 
 MARK = "Written by Headrace"
 _HEADER = f"# {MARK}. Change the config and write it again, or patch it from a kustomize overlay.\n"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from headrace.capacity.fleets import Fleet
 from headrace.manifests import names
-from headrace.manifests.fleets import Fleet
 
 Object = dict[str, Any]
 NAME_LABEL = "app.kubernetes.io/name"

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from headrace.manifests.fleets import Fleet
+from headrace.capacity.fleets import Fleet
 from headrace.manifests.pod_config import FOLDER, PodSetup
 from headrace.manifests.render import Because
 from headrace.manifests.site import NAME_LABEL, Object, Site

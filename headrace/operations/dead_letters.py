@@ -5,17 +5,18 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
 
-from headrace import headers as names
 from headrace.amqp import frames
 from headrace.amqp.link import Link
 from headrace.amqp.properties import for_copy
+from headrace.amqp.receiving import raw_of
 from headrace.amqp.sender import Sender
 from headrace.config import Config
-from headrace.errors import HeadraceError, PublishError
+from headrace.config.topology import dead_queue
+from headrace.core import headers as names
+from headrace.core.errors import HeadraceError, PublishError
+from headrace.core.timing import now_ms
 from headrace.operations.letters import Letter, Selection
 from headrace.operations.scan import Scan, scan
-from headrace.timing import now_ms
-from headrace.topology import dead_queue
 
 
 class DeadLetters:
@@ -53,7 +54,7 @@ class DeadLetters:
             async def move(letter: Letter, turn: int) -> None:
                 nonlocal moved
                 await asyncio.sleep(started + turn / rate - time.monotonic() if rate else 0)
-                delivery = letter.message._delivery
+                delivery = raw_of(letter.message)
                 fresh = {names.ENQUEUED_AT: now_ms()}
                 copy = for_copy(delivery.properties, letter.routing_key, fresh, drop=names.HISTORY)
                 await sender.publish(frames.route("", self._queue), copy, delivery.body)
@@ -77,7 +78,7 @@ class DeadLetters:
             doomed = []
             async for letters in self._matching(dead):
                 for letter in letters:
-                    delivery = letter.message._delivery
+                    delivery = raw_of(letter.message)
                     delivery.body = delivery.properties = b""  # only the tag is needed
                     doomed.append(delivery)
             if doomed and not await confirm(len(doomed)):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from headrace import headers as names
-from headrace.amqp.receiving import Delivery
-from headrace.consumer.message import Message
+from headrace.amqp.receiving import RawMessage, raw_of
+from headrace.core import headers as names
+from headrace.core.message import Message
 
 _LAST_MILLISECOND = 253_402_300_799_999  # of the year 9999
 
@@ -25,11 +25,11 @@ class Letter:
     message: Message
 
     @classmethod
-    def read(cls, delivery: Delivery) -> Self:
+    def read(cls, delivery: RawMessage) -> Self:
         message = Message(delivery)
         headers = message.headers
         reason, error = headers.get(names.REASON), headers.get(names.ERROR)
-        millis = message._properties.count(names.FAILED_AT)
+        millis = names.as_count(raw_of(message).header(names.FAILED_AT))
         failed_at = datetime.fromtimestamp(millis / 1000, UTC) if 0 < millis < _LAST_MILLISECOND else None
         # The broker's record is there only after a nack, which cannot carry the last error.
         if death := _last_death(headers.get("x-death")):

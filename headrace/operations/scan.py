@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, suppress
 
 from headrace.amqp.declare import count
 from headrace.amqp.link import Link
-from headrace.amqp.receiving import Delivery, ReceivingChannel
-from headrace.errors import BrokerError, ConfigError
+from headrace.amqp.receiving import RawMessage, ReceivingChannel
+from headrace.core.errors import BrokerError, ConfigError
 
 _ROUND = 50
 
@@ -20,22 +20,22 @@ class Scan:
         self._channel = channel
         self._queue = queue
 
-    async def rounds(self) -> AsyncIterator[list[Delivery]]:
+    async def rounds(self) -> AsyncIterator[list[RawMessage]]:
         left = self.total
         while left > 0 and (deliveries := await self._take(min(left, _ROUND))):
             left -= len(deliveries)
             yield deliveries
 
-    def remove(self, delivery: Delivery) -> None:
+    def remove(self, delivery: RawMessage) -> None:
         if not self._channel.ack(delivery):
             raise self._channel.closed.result().again()
 
-    async def _take(self, wanted: int) -> list[Delivery]:
+    async def _take(self, wanted: int) -> list[RawMessage]:
         """A fresh consumer each round: what we leave unacked would fill one consumer's prefetch."""
-        taken: list[Delivery] = []
+        taken: list[RawMessage] = []
         full = asyncio.Event()
 
-        def receive(delivery: Delivery) -> None:
+        def receive(delivery: RawMessage) -> None:
             taken.append(delivery)
             if len(taken) == wanted:
                 full.set()

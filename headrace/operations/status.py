@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from headrace import topology
 from headrace.amqp import management
 from headrace.amqp.declare import count
 from headrace.amqp.link import Link
-from headrace.config import Config
+from headrace.config import Config, topology
 from headrace.config.bus import held_queue, unmatched_queue
-from headrace.errors import BrokerError, ConfigError
+from headrace.core.errors import BrokerError, ConfigError
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from typing import Any
 
 import tomli_w
 
+from headrace.capacity.scaling import RATE_LAG_SECONDS, SYNC_SECONDS
+from headrace.core.units import format_duration
 from headrace.planner.deployment import Deployment
 from headrace.planner.page import Page, about, chart, pods
 from headrace.planner.search import USUAL_DEPTH_TARGET, Plan, Search, Trial
-from headrace.scaling import RATE_LAG_SECONDS, SYNC_SECONDS
-from headrace.units import format_duration
 
 
 def advise(search: Search, plan: Plan, *, states_max_wait: bool = False) -> tuple[dict[str, Any], Page]:

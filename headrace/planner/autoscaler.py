@@ -5,8 +5,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Protocol
 
+from headrace.capacity.scaling import (
+    DEPTH_LAG_SECONDS,
+    RATE_LAG_SECONDS,
+    RATE_WINDOW_SECONDS,
+    SYNC_SECONDS,
+    Scaling,
+)
 from headrace.planner.hpa import Hpa
-from headrace.scaling import DEPTH_LAG_SECONDS, RATE_LAG_SECONDS, RATE_WINDOW_SECONDS, SYNC_SECONDS, Scaling
 from headrace.scenarios import Scenario
 
 _HPA_WINDOW_SECONDS = 300

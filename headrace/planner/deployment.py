@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from headrace.capacity.scaling import Scaling, derive_scaling, planned_pod
+from headrace.capacity.sizing import Sizing, size_queues
 from headrace.config import Config
 from headrace.config.queue import QueueConfig
-from headrace.errors import ConfigError, did_you_mean
+from headrace.core.errors import ConfigError, did_you_mean
+from headrace.core.units import format_duration
 from headrace.planner.autoscaler import ScaledObject
 from headrace.planner.fleet import Pod
-from headrace.scaling import Scaling, derive_scaling, planned_pod
 from headrace.scenarios import Scenario
-from headrace.sizing import Sizing, size_queues
-from headrace.units import format_duration
 
 UNNAMED_QUEUE = "orders"
 

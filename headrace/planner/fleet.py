@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from headrace.capacity.scaling import RATE_WINDOW_SECONDS, SYNC_SECONDS
 from headrace.planner.autoscaler import Autoscaler, ScaledObject, unlucky_phase
 from headrace.planner.timeline import Timeline, interpolate
-from headrace.scaling import RATE_WINDOW_SECONDS, SYNC_SECONDS
 from headrace.scenarios import Scenario
 
 _SHORT_SECONDS = 6 * 3600

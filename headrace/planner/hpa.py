@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.planner.behavior import ScaleDown, ScaleUp, read_behavior
 
 TOLERANCE = 0.1

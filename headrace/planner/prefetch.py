@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from random import Random
 
-from headrace.percentiles import percentiles
+from headrace.core.percentiles import percentiles
 from headrace.scenarios import Scenario, arrivals
 
 MAX_MESSAGES = 50_000

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from headrace.core.units import format_rate, format_size
 from headrace.planner.deployment import Deployment
 from headrace.planner.page import POINTS, Chart, Page, Panel, about, pods
 from headrace.planner.prefetch import PrefetchResult, busiest_jobs, try_prefetch
 from headrace.scenarios import Scenario
-from headrace.units import format_rate, format_size
 
 MAX_PODS = 10_000
 _LEAST_RTT = 0.001

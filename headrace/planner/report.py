@@ -5,9 +5,9 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headrace.errors import HeadraceError, needs_extra
+from headrace.core.errors import HeadraceError, needs_extra
+from headrace.core.text import printable
 from headrace.planner.page import POINTS, Chart, Page
-from headrace.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

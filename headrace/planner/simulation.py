@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
+from headrace.core.units import format_duration, format_rate, format_size
 from headrace.planner.deployment import Deployment
 from headrace.planner.fleet import predict
 from headrace.planner.levelling import level, required_limit
 from headrace.planner.page import Page, about, chart, pods
 from headrace.planner.timeline import Timeline
 from headrace.scenarios import Scenario
-from headrace.units import format_duration, format_rate, format_size
 
 Facts = dict[str, Any]
 

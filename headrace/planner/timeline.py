@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
-from headrace.percentiles import percentiles
+from headrace.core.percentiles import percentiles
 
 _WAIT_SAMPLES = 4000
 

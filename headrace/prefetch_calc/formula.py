@@ -2,16 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
-from headrace.errors import ConfigError
-from headrace.units import format_duration, format_size
-
-Workload = Literal["cpu", "io", "mixed"]
-
-PROTOCOL_LIMIT = 65_535
-DEFAULT_POOL = 20
-DEFAULT_MESSAGE_SIZE = 8_000
+from headrace.core.errors import ConfigError
+from headrace.core.units import format_duration, format_size
+from headrace.core.workloads import DEFAULT_MESSAGE_SIZE, DEFAULT_POOL, PROTOCOL_LIMIT, Workload
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from headrace.bodies import Json
-from headrace.errors import ConfigError
+from headrace.core.bodies import Json
+from headrace.core.errors import ConfigError
+from headrace.core.text import read_text, shorten
+from headrace.core.units import format_size
 from headrace.scenarios import Arrival, Scenario
 from headrace.scenarios.model import MAX_BODY_BYTES
-from headrace.text import read_text, shorten
-from headrace.units import format_size
 
 MAX_FILE_BYTES = 100_000_000
 MAX_LINES = 1_000_000

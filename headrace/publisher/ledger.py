@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.percentiles import percentiles
+from headrace.core.percentiles import percentiles
 
 
 class Journal:

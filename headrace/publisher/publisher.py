@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Self
 
-from headrace import headers as names
-from headrace import metrics
 from headrace.amqp import frames
 from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
 from headrace.amqp.properties import Properties
 from headrace.amqp.sender import Sender
-from headrace.bodies import encode_body
 from headrace.config import Config
 from headrace.config.bus import MAX_TYPE_BYTES, is_event_type
-from headrace.errors import ConfigError, PublishRefused, PublishReturned
-from headrace.timing import now_ms
-from headrace.topology import topology
+from headrace.config.topology import topology
+from headrace.core import headers as names
+from headrace.core.bodies import encode_body
+from headrace.core.errors import ConfigError, PublishRefused, PublishReturned
+from headrace.core.timing import now_ms
+from headrace.telemetry import metrics
 
 # A handler may pass on the headers that it received; a new message must not inherit these.
 _NOT_INHERITED = {
@@ -48,7 +48,7 @@ class Publisher:
         self._is_open = False
         self._trace = None
         if self._config.tracing.enabled:
-            from headrace.tracing import trace_publish
+            from headrace.telemetry.tracing import trace_publish
 
             self._trace = trace_publish
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from headrace.errors import ConfigError, PublishRefused, PublishReturned
+from headrace.core.errors import ConfigError, PublishRefused, PublishReturned
 from headrace.publisher.bodies import Bodies
 from headrace.publisher.publisher import Publisher
 from headrace.scenarios import Arrival, Scenario

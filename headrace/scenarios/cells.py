@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
+from headrace.core.units import parse_duration, parse_rate
 from headrace.scenarios.model import MAX_DAYS
-from headrace.units import parse_duration, parse_rate
 
 _NUMBER = re.compile(r"\+?([0-9.,][0-9.,'\u2019\s]*(?:[eE][+-]?[0-9]{1,2})?)\s*(.*)")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from itertools import islice, pairwise
 from pathlib import Path
 
-from headrace.errors import ConfigError, did_you_mean
+from headrace.core.errors import ConfigError, did_you_mean
+from headrace.core.text import read_text
 from headrace.scenarios.cells import Cell, is_time, read_rates, read_times
 from headrace.scenarios.model import Scenario, Stretch
-from headrace.text import read_text
 
 MAX_FILE_BYTES = 10_000_000
 MAX_ROWS = 100_000

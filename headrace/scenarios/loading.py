@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from headrace.errors import ConfigError, did_you_mean
+from headrace.core.errors import ConfigError, did_you_mean
 from headrace.scenarios.csv_form import read_series
 from headrace.scenarios.model import Scenario
 from headrace.scenarios.toml_form import read_scenario

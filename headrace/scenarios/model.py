@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, Self
 
-from headrace.errors import ConfigError
-from headrace.units import format_duration, format_rate
+from headrace.core.errors import ConfigError
+from headrace.core.units import format_duration, format_rate
 
 MAX_DAYS = 31
 MAX_RATE = 1_000_000

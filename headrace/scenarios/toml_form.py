@@ -10,9 +10,9 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from headrace.config import problems
 from headrace.config.fields import Duration, PositiveDuration, Section, Size, Whole
 from headrace.config.sources import read_toml
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
+from headrace.core.units import parse_rate
 from headrace.scenarios.model import MAX_BODY_BYTES, Mix, Scenario, Stretch
-from headrace.units import parse_rate
 
 RAMP_STEPS = 60
 MAX_PHASES = 1000

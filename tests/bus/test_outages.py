@@ -9,7 +9,7 @@ from headrace import Message, Worker
 from headrace.amqp.link import Link
 from headrace.bus.copies import Store
 from headrace.bus.target import Target
-from headrace.errors import BrokerError
+from headrace.core.errors import BrokerError
 from headrace.local.workers import WorkerProcess
 from tests.bus.reference import EVENTS, WIDE, rule, write_rules
 from tests.bus.routing import bus_config, ids_in, publish, read_all, routing

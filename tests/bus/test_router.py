@@ -5,7 +5,7 @@ import pytest
 
 from headrace import ConfigError, Message, Publisher, Worker
 from headrace.bus.redrive import redrive
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.publisher import PublishReturned
 from tests.bus.reference import EVENTS, NARROW, SETS, rule
 from tests.bus.routing import bus_config, ids_in, publish, routing

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import Config
-from headrace.cgroup import resources
+from headrace.capacity.cgroup import resources
+from headrace.capacity.sizing import pod_resources, size_queues
 from headrace.prefetch_calc import calculate
 from headrace.prefetch_calc.formula import adapt, share_budget
-from headrace.sizing import pod_resources, size_queues
 
 MB = 10**6
 

@@ -5,7 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import ConfigError
-from headrace.units import format_duration, format_size, parse_cpus, parse_duration, parse_rate, parse_size
+from headrace.core.units import (
+    format_duration,
+    format_size,
+    parse_cpus,
+    parse_duration,
+    parse_rate,
+    parse_size,
+)
 
 PARSERS = [parse_size, parse_duration, parse_rate, parse_cpus]
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from headrace import Config, ConfigError, Message, Reject, Retry, Worker
-from headrace.consumer.outcomes import Failure, decide
+from headrace.core.outcomes import Failure, decide
 from headrace.testing import Result, deliver, deliver_async
 
 

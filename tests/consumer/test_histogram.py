@@ -1,7 +1,7 @@
 from prometheus_client import CollectorRegistry, Histogram
 
-from headrace import metrics
-from headrace.histogram import _BOUNDS
+from headrace.telemetry import metrics
+from headrace.telemetry.histogram import _BOUNDS
 
 
 def test_our_histogram_gives_the_samples_that_prometheus_client_s_would():

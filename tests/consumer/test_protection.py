@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from headrace import Message, Reject, Worker
+from headrace.amqp.receiving import RawMessage
 from headrace.consumer.rate_limit import limit_rate
 from headrace.consumer.waits import Interrupted, Waits
 from headrace.local import conda
@@ -80,7 +81,7 @@ async def test_a_stop_ends_a_wait_for_a_turn_even_if_the_client_swallows_the_can
                 await asyncio.Event().wait()
             return 0
 
-    message = SimpleNamespace(_delivery=SimpleNamespace(channel=SimpleNamespace(is_open=True)))
+    message = Message(RawMessage(SimpleNamespace(is_open=True), bytes(11), b"", b""))
     waiting = asyncio.create_task(limit_rate(None, Deaf(), waits)(message))
     await asked.wait()
     waits.gate.clear()

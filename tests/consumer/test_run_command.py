@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from headrace import Publisher, Worker
-from headrace.errors import BrokerError
+from headrace.core.errors import BrokerError
 from headrace.local.ports import free_port
 from tests.support.certificates import write_certificates
 from tests.support.running import fill, has_ready, running

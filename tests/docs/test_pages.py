@@ -12,9 +12,9 @@ import click
 import pytest
 
 from headrace import Config
+from headrace.capacity.sizing import pod_resources, size_queues
 from headrace.cli.main import headrace as root_command
-from headrace.local.workers import Fleet
-from headrace.sizing import pod_resources, size_queues
+from headrace.local.workers import WorkerGroup
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -79,7 +79,7 @@ def test_the_worker_of_a_page_handles_what_the_manual_s_publisher_sends(page, vh
     (tmp_path / "app.py").write_text(blocks(ROOT / page, "python")[0])
     publisher = blocks(ROOT / "docs/workers.md", "python")[-1]
     subprocess.run([sys.executable, "-c", publisher], env=vhost.env(), check=True)
-    with Fleet("app:worker", env=vhost.env(), cwd=tmp_path) as fleet:
+    with WorkerGroup("app:worker", env=vhost.env(), cwd=tmp_path) as fleet:
         worker = fleet.start()
         until(lambda: worker.metric("headrace_messages_total", outcome="ack") == 999)
 

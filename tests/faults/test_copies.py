@@ -10,6 +10,7 @@ from headrace import Message, Publisher, Worker
 from headrace.amqp import frames, table
 from headrace.amqp.link import Link
 from headrace.amqp.properties import Properties
+from headrace.amqp.receiving import raw_of
 from headrace.amqp.sender import Sender
 from headrace.operations.dead_letters import DeadLetters
 from headrace.operations.letters import Selection
@@ -118,8 +119,8 @@ async def test_odd_properties_reach_the_handler_and_survive_a_retry_and_a_redriv
         await async_until(lambda: len(odd) == 3)
     assert [message.attempt for message in odd] == [1, 2, 1]
     for message in odd:
-        assert ODD_HEADERS.items() <= message._properties.headers.items()
-        assert ODD_FIELDS.items() <= message._properties.fields.items()
+        assert ODD_HEADERS.items() <= Properties(raw_of(message).properties).headers.items()
+        assert ODD_FIELDS.items() <= Properties(raw_of(message).properties).fields.items()
         assert (message.routing_key, message.id) == ("key.\udcff", "\udcff\udcfe")
         assert (message.headers["double"], message.headers["CC"]) == (0.1, ["bystander"])
     assert [(each.body, each.redelivered) for each in plain] == [(b"before", False), (b"after", False)]

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from headrace import jobs
-from headrace.local.workers import Fleet, WorkerProcess
+from headrace.local.workers import WorkerGroup, WorkerProcess
 from tests.support.postgres import Postgres
 from tests.support.waiting import until
 
@@ -76,7 +76,7 @@ def test_killing_everything_in_turn_loses_no_job_and_leaves_the_balance_exact(ow
         env = own_vhost.env(
             HEADRACE_JOBS__URL=url, HEADRACE_JOBS__LEASE="2s", HEADRACE_QUEUES__Q__RETRY_DELAYS="1s," * 10
         )
-        with Fleet("bank:worker", env=env, cwd=HERE) as fleet:
+        with WorkerGroup("bank:worker", env=env, cwd=HERE) as fleet:
             fleet.scale(2)
             relays = [start_relay(env) for _ in range(2)]
             for process in (*fleet.workers, *relays):
@@ -121,7 +121,7 @@ def test_a_job_that_kills_its_workers_fails_alone_once_the_broker_dead_letters_i
     env = vhost.env(HEADRACE_JOBS__URL=url, HEADRACE_JOBS__LEASE="1s")
     poison, *_ = enqueue_all(url, [-1, 1, 2, 3])
     relay = start_relay(env)
-    with Fleet("bank:worker", env=env, cwd=HERE) as fleet:
+    with WorkerGroup("bank:worker", env=env, cwd=HERE) as fleet:
 
         def has_settled():
             fleet.scale(1)

@@ -16,7 +16,7 @@ from headrace import Config, Worker, jobs
 from headrace.local import http
 from headrace.local.ports import HOST, free_port, is_listening
 from headrace.local.process import Process
-from headrace.local.workers import Fleet, WorkerProcess
+from headrace.local.workers import WorkerGroup, WorkerProcess
 from tests.support.running import counter, fill, running
 from tests.support.waiting import async_until, until
 
@@ -77,7 +77,7 @@ def test_the_examples_request_returns_before_any_worker_runs_and_its_status_is_p
     with (
         Process([sys.executable, "web.py", str(port)], log=tmp_path / "web.log", env=env, cwd=EXAMPLE) as web,
         closing(WorkerProcess(["jobs", "relay"], log=tmp_path / "relay.log", env=env, cwd=EXAMPLE)),
-        Fleet("app:worker", env=env, cwd=EXAMPLE) as fleet,
+        WorkerGroup("app:worker", env=env, cwd=EXAMPLE) as fleet,
     ):
         web.wait_until(lambda: is_listening(port))
         with urlopen(Request(f"http://{HOST}:{port}/reports", b'{"up_to": 1000}')) as response:

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.local import conda
 
 

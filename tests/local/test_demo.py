@@ -10,12 +10,12 @@ from click.testing import CliRunner
 
 from headrace.cli import demo
 from headrace.cli.live_view import LiveView
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.local import synthetic
-from headrace.local.demo import demo_script
-from headrace.local.trial import Reading, open_trial
 from headrace.publisher.bodies import generated
 from headrace.publisher.ledger import Balance
+from headrace.rehearsal.demo import demo_script
+from headrace.rehearsal.run import Reading, open_run
 from headrace.scenarios import Arrival
 from tests.support.processes import descendants, survivors
 from tests.support.waiting import until
@@ -43,14 +43,14 @@ def test_the_demo_accounts_for_every_message_and_leaves_the_users_broker_as_it_w
 
 
 async def test_a_trial_tells_a_waiting_message_from_one_that_was_taken_away(vhost, monkeypatch):
-    monkeypatch.setattr("headrace.local.trial._TRANSIT_SECONDS", 0)
-    async with open_trial(
+    monkeypatch.setattr("headrace.rehearsal.run._TRANSIT_SECONDS", 0)
+    async with open_run(
         {"HEADRACE_BROKER__URL": vhost.url}, {}, {}, generated(100, synthetic.failures), 100
-    ) as trial:
-        await trial.publish([Arrival(0, None, None)] * 3)
+    ) as load_run:
+        await load_run.publish([Arrival(0, None, None)] * 3)
         taking = {"count": 1, "ackmode": "ack_requeue_false", "encoding": "auto"}
-        vhost.api(f"queues/{{vhost}}/{trial.queue}/get", "POST", taking)
-        balance = await trial.balance()
+        vhost.api(f"queues/{{vhost}}/{load_run.queue}/get", "POST", taking)
+        balance = await load_run.balance()
     assert (balance.sent, balance.still_queued, balance.first_lost) == (3, 2, [1])
 
 

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from headrace.local.workers import Fleet
+from headrace.local.workers import WorkerGroup
 from tests.support.waiting import until
 
 
@@ -14,7 +14,7 @@ def test_the_starters_own_test_passes(headrace, tmp_path):
 
 def test_the_starter_handles_a_replay(headrace, vhost, tmp_path):
     headrace("init")
-    with Fleet("app:worker", env=vhost.env(), cwd=tmp_path) as fleet:
+    with WorkerGroup("app:worker", env=vhost.env(), cwd=tmp_path) as fleet:
         fleet.scale(1)
         fleet.wait_ready()
         assert (

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.local.ports import HOST, free_port, release_port
 from headrace.local.process import Process
-from headrace.local.workers import Fleet
+from headrace.local.workers import WorkerGroup
 from tests.support.processes import descendants, survivors
 from tests.support.waiting import until
 
@@ -93,7 +93,7 @@ def test_a_fleet_kills_a_worker_that_outstays_its_stop(tmp_path):
         "import signal, time\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
         "print('deaf', flush=True)\ntime.sleep(300)\n"
     )
-    with Fleet("deaf:worker", cwd=tmp_path) as fleet:
+    with WorkerGroup("deaf:worker", cwd=tmp_path) as fleet:
         worker = fleet.start()
         worker.wait_until(lambda: "deaf" in worker.output())
         assert fleet.stop(timeout=0.1) == [-signal.SIGKILL]

@@ -13,7 +13,7 @@ from urllib.parse import quote_plus, urlsplit
 
 from headrace.local import http
 from headrace.local.ports import HOST
-from headrace.local.workers import Fleet
+from headrace.local.workers import WorkerGroup
 from tests.manifests.helpers import container
 
 METRICS_API = "external.metrics.k8s.io/v1beta1"
@@ -206,4 +206,4 @@ def pods(namespace, root, image_env):
     }
     env |= {"HEADRACE_CONFIG": f"{root}{env['HEADRACE_CONFIG']}", "HEADRACE_METRICS__HOST": HOST}
     assert [*worker["command"], worker["args"][0]] == ["headrace", "run"]
-    return Fleet(*worker["args"][1:], env=os.environ | image_env | env, cwd=root)
+    return WorkerGroup(*worker["args"][1:], env=os.environ | image_env | env, cwd=root)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from headrace.config import Config
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.manifests.check.files import MAX_FILE_BYTES
 from tests.manifests.checking import DEPTH, EXTERNAL, MINIMUM, SOUND, change, findings, summary
 from tests.manifests.helpers import ROOT, run

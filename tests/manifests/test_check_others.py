@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from headrace.config import Config
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from tests.manifests.checking import CONFIG, DEPTH, EXTERNAL, MINIMUM, SOUND, change, findings, summary
 from tests.manifests.helpers import generate, run
 

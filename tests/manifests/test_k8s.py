@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from headrace.config import Config
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.manifests.names import object_name
 from headrace.manifests.render import Because, to_yaml
 from tests.manifests.helpers import (

@@ -9,7 +9,7 @@ import pytest
 
 from headrace import Config, Publisher
 from headrace.local import synthetic
-from headrace.local.workers import Fleet
+from headrace.local.workers import WorkerGroup
 from headrace.manifests.dashboard import dashboard
 from headrace.manifests.dashboard.rows import ROWS
 from headrace.manifests.promql import PUBLISHED, Scope
@@ -56,7 +56,7 @@ async def test_alerts_are_quiet_until_things_go_wrong_and_every_query_has_data(v
     rules = hurried((tmp_path / "monitoring/alerts.yaml").read_text())
     with Proxy(vhost.url) as proxy:
         env = vhost.env(HEADRACE_BROKER__URL=proxy.url, **synthetic.variables(QUEUE, tmp_path))
-        with Fleet(synthetic.TARGET, env=env, cwd=tmp_path) as fleet:
+        with WorkerGroup(synthetic.TARGET, env=env, cwd=tmp_path) as fleet:
             fleet.scale(2)
             fleet.wait_ready()
             ports = {

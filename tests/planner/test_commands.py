@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from headrace.cli.main import headrace as cli
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.planner import Hpa
 
 # Each row is a sync of kube-controller-manager 1.34.3 against a scripted metric.

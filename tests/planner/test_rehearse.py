@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.errors import ConfigError
-from headrace.local.comparison import compare
-from headrace.local.rehearsal import Measured
-from headrace.local.script import Script
+from headrace.core.errors import ConfigError
 from headrace.publisher.ledger import Balance
+from headrace.rehearsal.comparison import compare
+from headrace.rehearsal.rehearsal import Measured
+from headrace.rehearsal.script import Script
 from headrace.scenarios import load
 from tests.support.proxy import Proxy
 from tests.support.scenarios import deployment

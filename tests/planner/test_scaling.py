@@ -2,10 +2,10 @@ from dataclasses import fields
 
 import pytest
 
+from headrace.capacity.scaling import derive_scaling
+from headrace.capacity.sizing import pod_resources, size_queues
 from headrace.config import Config
-from headrace.errors import ConfigError
-from headrace.scaling import derive_scaling
-from headrace.sizing import pod_resources, size_queues
+from headrace.core.errors import ConfigError
 
 
 def derive(cpus=2, **queue):

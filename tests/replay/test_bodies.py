@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.publisher.bodies import chosen, generated, in_turn, read_lines
 from headrace.scenarios import Arrival, load
 

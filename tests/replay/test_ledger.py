@@ -1,4 +1,4 @@
-from headrace.percentiles import percentiles
+from headrace.core.percentiles import percentiles
 from headrace.publisher.ledger import Journal, Ledger
 
 

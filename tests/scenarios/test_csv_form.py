@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.scenarios import load
 
 CLEAN = ((0, 60, 12.5), (60, 120, 1250), (120, 180, 0))

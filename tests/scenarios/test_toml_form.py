@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.scenarios import built_in_names, load
 
 PEAK = 1_050_000 / (3 * 3600)

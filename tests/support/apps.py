@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from headrace.local.workers import Fleet
+from headrace.local.workers import WorkerGroup
 
 PRELUDE = """
 import asyncio, os, signal, time
@@ -34,7 +34,7 @@ class App:
     def fleet(self, vhost, code, toml="", **env):
         (self.folder / "app.py").write_text(PRELUDE + textwrap.dedent(code))
         (self.folder / "headrace.toml").write_text(f'[pod]\ncpus = 2\nmemory = "512Mi"\n[queues.q]\n{toml}')
-        return self._stack.enter_context(Fleet("app:worker", env=vhost.env(**env), cwd=self.folder))
+        return self._stack.enter_context(WorkerGroup("app:worker", env=vhost.env(**env), cwd=self.folder))
 
     def start(self, vhost, code, toml="", **env):
         """One worker that is consuming."""

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from headrace.capacity.fleets import Fleet, uses_jobs
 from headrace.config import Config
 from headrace.manifests.alerts.bus import bus_alerts
 from headrace.manifests.alerts.core import queue_alerts, reconnect_storm
 from headrace.manifests.alerts.jobs import job_alerts
-from headrace.manifests.fleets import Fleet, uses_jobs
 from headrace.manifests.promql import Scope
 
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from headrace.capacity.fleets import Fleet
+from headrace.config.topology import dead_queue
+from headrace.core.units import format_duration
 from headrace.manifests.alerts.alert import Alert
-from headrace.manifests.fleets import Fleet
 from headrace.manifests.promql import Scope
-from headrace.topology import dead_queue
-from headrace.units import format_duration
 
 NEAR_LIMIT = 0.8
 STORM_RECONNECTS = 5

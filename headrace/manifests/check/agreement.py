@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from headrace.capacity.fleets import consumed_queues
+from headrace.capacity.scaling import planned_pod
+from headrace.capacity.sizing import size_queues
 from headrace.config import Config
-from headrace.errors import ConfigError, did_you_mean
+from headrace.config.topology import topology
+from headrace.core.errors import ConfigError, did_you_mean
+from headrace.core.units import format_duration, format_size, parse_cpus, parse_size
 from headrace.manifests.check.commands import queue_arguments, runs_headrace
 from headrace.manifests.check.findings import Finding, error, quoted, warning
 from headrace.manifests.check.hpa import external_metrics
 from headrace.manifests.check.inventory import Inventory, containers
 from headrace.manifests.check.nodes import Node
 from headrace.manifests.check.triggers import queue_name, rabbitmq_triggers
-from headrace.manifests.fleets import consumed_queues
 from headrace.manifests.site import MANAGER, MANAGER_LABEL
-from headrace.scaling import planned_pod
-from headrace.sizing import size_queues
-from headrace.topology import topology
-from headrace.units import format_duration, format_size, parse_cpus, parse_size
 
 _DEFAULT_GRACE_SECONDS = 30
 

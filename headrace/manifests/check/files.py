@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
+from headrace.core.text import decode, read_text
 from headrace.manifests.check.inventory import Inventory
 from headrace.manifests.check.nodes import Node, parse
-from headrace.text import decode, read_text
 
 MAX_FILE_BYTES = 8_000_000
 MAX_FILES = 5_000

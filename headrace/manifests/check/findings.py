@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from headrace.core.text import shorten, without_passwords
 from headrace.manifests.check.nodes import Node
-from headrace.text import shorten, without_passwords
 
 # Neither a port, as in `https://cdn:443/pkg@1`, nor something to be filled in.
 _URL_PASSWORD = re.compile(r"://[^:/@\s]*:(?!\d+[/,])[^@\s$<{][^@\s]{0,500}@")

@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 MAX_DEPTH = 100
 MAX_VALUES = 500_000  # in one file, with every alias written out

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from headrace.errors import did_you_mean
+from headrace.core.errors import did_you_mean
 from headrace.manifests.check.findings import Finding, error, quoted, warning
 from headrace.manifests.check.nodes import Node
 

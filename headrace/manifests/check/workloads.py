@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from headrace.errors import did_you_mean
+from headrace.core.errors import did_you_mean
 from headrace.manifests.check.findings import Finding, error, has_password, quoted, warning
 from headrace.manifests.check.hpa import external_metrics
 from headrace.manifests.check.inventory import (

@@ -5,7 +5,7 @@ Label values are queue names and the fixed words below; nothing comes from a mes
 
 from prometheus_client import Counter, Gauge
 
-from headrace.histogram import QueueHistogram
+from headrace.telemetry.histogram import QueueHistogram
 
 OUTCOMES = ("ack", "retry", "dead_letter", "requeue", "stale", "isolated")
 REASONS = ("rejected", "invalid", "error", "timeout", "crash", "retry")

@@ -11,7 +11,7 @@ from socketserver import ThreadingTCPServer
 from prometheus_client import MetricsHandler
 
 from headrace.config.process import MetricsConfig
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 log = logging.getLogger("headrace")
 

@@ -5,8 +5,8 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
-from headrace.consumer.worker import Worker
-from headrace.errors import ConfigError, did_you_mean
+from headrace.core.errors import ConfigError, did_you_mean
+from headrace.worker.worker import Worker
 
 
 def load_worker(target: str) -> Worker:

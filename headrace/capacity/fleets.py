@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.cgroup import Resources
+from headrace.capacity.cgroup import Resources
+from headrace.capacity.scaling import Scaling, derive_scaling, planned_pod
+from headrace.capacity.sizing import EXIT_SECONDS, KILL_MARGIN_SECONDS, SETTLE_SECONDS, Sizing, size_queues
 from headrace.config import Config
 from headrace.config.queue import QueueConfig
-from headrace.errors import ConfigError, did_you_mean
-from headrace.scaling import Scaling, derive_scaling, planned_pod
-from headrace.sizing import EXIT_SECONDS, KILL_MARGIN_SECONDS, SETTLE_SECONDS, Sizing, size_queues
-from headrace.topology import topology
-from headrace.units import format_duration
+from headrace.config.topology import topology
+from headrace.core.errors import ConfigError, did_you_mean
+from headrace.core.units import format_duration
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from headrace.config import Config
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
+from headrace.core.units import MAX_DURATION, format_duration, format_size
 from headrace.planner.autoscaler import unlucky_phase
 from headrace.planner.deployment import Deployment
 from headrace.planner.fleet import Pod, run_fleet
@@ -15,7 +16,6 @@ from headrace.planner.page import about
 from headrace.planner.timeline import Timeline
 from headrace.prefetch_calc import Prefetch
 from headrace.scenarios import Arrival, Scenario, arrivals
-from headrace.units import MAX_DURATION, format_duration, format_size
 
 MAX_WORKERS = 40
 MAX_MESSAGES = 5_000_000

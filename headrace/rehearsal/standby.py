@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.local.workers import Fleet, WorkerProcess
+from headrace.local.workers import WorkerGroup, WorkerProcess
 
-WORKER = "headrace.cli.rehearsal_worker:worker"
+WORKER = "headrace.rehearsal.worker:worker"
 TARGET_VARIABLE = "REHEARSAL_TARGET"
 QUEUE_VARIABLE = "REHEARSAL_QUEUE"
 _FOLDER_VARIABLE = "REHEARSAL_FOLDER"
@@ -37,7 +37,7 @@ class _Pod:
 class Pods:
     """Times are the clock's seconds since the start. `startup` is a pod's, already compressed."""
 
-    def __init__(self, fleet: Fleet, folder: Path, env: dict[str, str], startup: float) -> None:
+    def __init__(self, fleet: WorkerGroup, folder: Path, env: dict[str, str], startup: float) -> None:
         self.late_seconds = 0.0  # the longest that a pod was due and its process was not yet ready
         self.drain_seconds = 0.0  # summed over the pods that were stopped
         self._fleet, self._folder = fleet, folder

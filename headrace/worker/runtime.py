@@ -7,18 +7,18 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 from headrace.amqp.link import Link
 from headrace.amqp.sender import NO_TIMEOUT, Sender
+from headrace.capacity.sizing import pod_resources, size_queues
 from headrace.config import Config
-from headrace.consumer.endpoints import serve_endpoints
 from headrace.consumer.extensions import open_extensions
-from headrace.consumer.handler import Handler
 from headrace.consumer.lane import Lane, Shared
-from headrace.consumer.outage import Outage
 from headrace.consumer.rate_limit import connect_redis
 from headrace.consumer.suspects import Floor
-from headrace.consumer.watchdog import STUCK_AFTER_SECONDS, Watchdog
-from headrace.errors import HeadraceError
-from headrace.sizing import pod_resources, size_queues
-from headrace.units import format_size
+from headrace.core.errors import HeadraceError
+from headrace.core.units import format_size
+from headrace.engine.handler import Handler
+from headrace.telemetry.endpoints import serve_endpoints
+from headrace.telemetry.outage import Outage
+from headrace.telemetry.watchdog import STUCK_AFTER_SECONDS, Watchdog
 
 log = logging.getLogger("headrace")
 
@@ -35,7 +35,7 @@ class Runtime:
         self._pod = pod_resources(config)
         self._sizings = size_queues(config, handlers, self._pod)
         self.drain_seconds = max(sizing.drain_seconds for sizing in self._sizings.values())
-        self._watchdog = Watchdog(handlers.values())
+        self._watchdog = Watchdog((each.name, each.function) for each in handlers.values())
         self._lanes: list[Lane] = []
 
     async def run(self) -> None:

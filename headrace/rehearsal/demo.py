@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from headrace.config import Config
+from headrace.core.units import format_rate
 from headrace.local import synthetic
-from headrace.local.rehearsal import Rehearsal, open_rehearsal
-from headrace.local.script import Script
-from headrace.local.trial import Reading
 from headrace.planner.deployment import Deployment
 from headrace.publisher.bodies import generated
 from headrace.publisher.ledger import Balance
+from headrace.rehearsal.rehearsal import Rehearsal, open_rehearsal
+from headrace.rehearsal.run import Reading
+from headrace.rehearsal.script import Script
 from headrace.scenarios import Scenario
 from headrace.scenarios.model import Stretch
-from headrace.units import format_rate
 
 _BURST = Stretch(60, 210, 600)
 _SCENARIO = Scenario("demo", (Stretch(0, 60, 100), _BURST, Stretch(210, 420, 100)))

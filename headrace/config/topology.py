@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from headrace.config.fields import is_companion
 from headrace.config.queue import QueueConfig
-from headrace.errors import ConfigError
-from headrace.units import format_duration
+from headrace.core.errors import ConfigError
+from headrace.core.units import format_duration
 
 DELIVERY_LIMIT = 20
 SUSPECT_DELIVERY_LIMIT = 2

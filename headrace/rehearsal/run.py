@@ -20,16 +20,17 @@ from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.config import Config
-from headrace.consumer.message import Message
-from headrace.errors import BrokerError
-from headrace.local import standby, synthetic
-from headrace.local.workers import Fleet
+from headrace.config.topology import Topology, dead_queue, topology
+from headrace.core.errors import BrokerError
+from headrace.core.message import Message
+from headrace.local import synthetic
+from headrace.local.workers import WorkerGroup
 from headrace.publisher import Publisher
 from headrace.publisher.bodies import Bodies
 from headrace.publisher.ledger import Balance, Ledger
 from headrace.publisher.replay import Replay, window
+from headrace.rehearsal import standby
 from headrace.scenarios import Arrival
-from headrace.topology import Topology, dead_queue, topology
 
 _TRANSIT_SECONDS = 5  # a message on its way between two queues shows in neither
 
@@ -65,11 +66,17 @@ class _NumberingPublisher(Publisher):
         return await super().send(queue, body, id=f"{next(self._numbers)}@{time.time():.4f}", **options)
 
 
-class Trial:
-    """Made by `open_trial`."""
+class LoadRun:
+    """Made by `open_run`."""
 
     def __init__(
-        self, config: Config, link: Link, publisher: Publisher, fleet: Fleet, ledger: Ledger, bodies: Bodies
+        self,
+        config: Config,
+        link: Link,
+        publisher: Publisher,
+        fleet: WorkerGroup,
+        ledger: Ledger,
+        bodies: Bodies,
     ) -> None:
         self.config = config
         (self.queue,) = config.queues
@@ -121,13 +128,13 @@ class Trial:
 
 
 @asynccontextmanager
-async def open_trial(
+async def open_run(
     broker: Mapping[str, str],
     settings: Mapping[str, object],
     pod: Mapping[str, object],
     bodies: Bodies,
     largest_body: int,
-) -> AsyncIterator[Trial]:
+) -> AsyncIterator[LoadRun]:
     """`broker` is what `any_broker` gives; `settings` and `pod` are tables of a config file.
 
     The fleet starts empty. The queues have a fresh name and are deleted at the end.
@@ -150,11 +157,11 @@ async def open_trial(
         link = await cleanup.enter_async_context(Link(config.broker, "trial"))
         cleanup.push_async_callback(_delete, link, declared)
         await declare(link, declared)
-        fleet = cleanup.enter_context(Fleet(standby.WORKER, env=env))
+        fleet = cleanup.enter_context(WorkerGroup(standby.WORKER, env=env))
         publisher = await cleanup.enter_async_context(
             _NumberingPublisher(config, window=window(largest_body))
         )
-        yield Trial(config, link, publisher, fleet, Ledger(folder), bodies)
+        yield LoadRun(config, link, publisher, fleet, Ledger(folder), bodies)
 
 
 async def _delete(link: Link, declared: Topology) -> None:

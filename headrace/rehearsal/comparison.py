@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from headrace.local.rehearsal import Measured
-from headrace.local.script import MAX_WORKERS, Script
+from headrace.core.units import format_duration, format_rate
 from headrace.planner.page import Page, about, chart
 from headrace.planner.timeline import Timeline
 from headrace.publisher.replay import BEHIND_SECONDS
-from headrace.units import format_duration, format_rate
+from headrace.rehearsal.rehearsal import Measured
+from headrace.rehearsal.script import MAX_WORKERS, Script
 
 AGREEMENT = 0.1
 _NOISE = 0.02  # of the peak backlog; a real queue is never quite empty

@@ -11,12 +11,15 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 
-from headrace import Config, Message, Worker
-from headrace.cli.loading import load_worker
-from headrace.consumer.runtime import Runtime
-from headrace.local import standby, synthetic
-from headrace.local.trial import read_id
+from headrace.config import Config
+from headrace.core.message import Message
+from headrace.local import synthetic
 from headrace.publisher.ledger import Journal
+from headrace.rehearsal import standby
+from headrace.rehearsal.run import read_id
+from headrace.worker.loading import load_worker
+from headrace.worker.runtime import Runtime
+from headrace.worker.worker import Worker
 
 queue, journal = synthetic.assignment()
 timings = Journal(standby.timings_folder())

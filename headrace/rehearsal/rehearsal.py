@@ -11,17 +11,17 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 
-from headrace.errors import HeadraceError
-from headrace.local import standby
-from headrace.local.script import MAX_WORKERS, Script
-from headrace.local.standby import Pods
-from headrace.local.trial import Reading, Trial, open_trial
+from headrace.core.errors import HeadraceError
+from headrace.core.units import format_duration
 from headrace.planner.autoscaler import Autoscaler, unlucky_phase
 from headrace.planner.timeline import Timeline, interpolate
 from headrace.publisher.bodies import Bodies
 from headrace.publisher.ledger import Balance, Ledger
+from headrace.rehearsal import standby
+from headrace.rehearsal.run import LoadRun, Reading, open_run
+from headrace.rehearsal.script import MAX_WORKERS, Script
+from headrace.rehearsal.standby import Pods
 from headrace.scenarios import Arrival
-from headrace.units import format_duration
 
 _READ_SECONDS = 0.1
 _STEER_SECONDS = 0.01
@@ -45,13 +45,13 @@ class Measured:
 class Rehearsal:
     """Made by `open_rehearsal`. It is also the `Statistics` that its autoscaler reads."""
 
-    def __init__(self, script: Script, trial: Trial) -> None:
-        self.script, self.trial = script, trial
-        folder = trial.ledger.folder / "timings"
+    def __init__(self, script: Script, load_run: LoadRun) -> None:
+        self.script, self.load_run = script, load_run
+        folder = load_run.ledger.folder / "timings"
         folder.mkdir()
         self._timings = Ledger(folder)
         names = {standby.TARGET_VARIABLE: script.target or "", standby.QUEUE_VARIABLE: script.deployment.name}
-        self.pods = Pods(trial.fleet, folder, names, script.pod.startup_time / script.compress)
+        self.pods = Pods(load_run.fleet, folder, names, script.pod.startup_time / script.compress)
         opening = script.expected.replicas[0][1]
         self.timeline = Timeline([0.0], [0.0], [0.0], [(0.0, opening)])
         self._scaler = Autoscaler(script.deployment.scaled_object, opening, unlucky_phase(script.scenario))
@@ -74,8 +74,8 @@ class Rehearsal:
         await self.pods.prepare(counts[0], min(starts + max(2, starts // 3), MAX_WORKERS - counts[0]))
 
     async def run(self, schedule: Iterable[Arrival], show: Callable[[Reading], object]) -> Measured:
-        self.trial.start_clock()
-        publishing = asyncio.create_task(self.trial.publish(schedule))
+        self.load_run.start_clock()
+        publishing = asyncio.create_task(self.load_run.publish(schedule))
         watching = asyncio.create_task(self._watch(publishing, show))
         try:
             while not watching.done():
@@ -87,12 +87,12 @@ class Rehearsal:
             publishing.cancel()
             watching.cancel()
             await asyncio.wait([publishing, watching])
-        if error := self.trial.replay.tally.first_error:
+        if error := self.load_run.replay.tally.first_error:
             raise HeadraceError(f"The broker did not take every message. {error}")
-        return self._measured(await self.trial.balance())
+        return self._measured(await self.load_run.balance())
 
     def _steer(self) -> None:
-        now, line = self.trial.clock(), self.timeline
+        now, line = self.load_run.clock(), self.timeline
         while self._scaler.next_step <= now * self.script.compress:
             self._scaler.step(self)
         self._wanted = max(self._wanted, self._scaler.replicas)
@@ -103,7 +103,7 @@ class Rehearsal:
 
     async def _watch(self, publishing: asyncio.Task[None], show: Callable[[Reading], object]) -> None:
         """Until the scenario is over and every message has had its first call, or nothing moves."""
-        script, ledger = self.script, self.trial.ledger
+        script, ledger = self.script, self.load_run.ledger
         patience = (
             _STALL_SECONDS + script.deployment.queue.timeout + script.pod.startup_time / script.compress
         )
@@ -112,7 +112,7 @@ class Rehearsal:
             published = publishing.done()
             if published:
                 publishing.result()
-            reading = await self.trial.read()
+            reading = await self.load_run.read()
             waiting = self._record(reading)
             show(replace(reading, backlog=waiting, replicas=self.timeline.replicas[-1][1]))
             if last and min(last.backlog, reading.backlog) > script.prefetch.prefetch:
@@ -133,7 +133,7 @@ class Rehearsal:
     def _record(self, reading: Reading) -> int:
         """Add a point. The broker counts what it has not delivered; the rest follows from the journals."""
         prefetch, factor = self.script.prefetch, self.script.compress
-        unacked = max(0, reading.sent - len(self.trial.ledger.waits) - reading.backlog)
+        unacked = max(0, reading.sent - len(self.load_run.ledger.waits) - reading.backlog)
         running = min(unacked, reading.workers * prefetch.concurrency)
         waiting = reading.backlog + min(unacked, reading.workers * prefetch.prefetch) - running
         self.timeline.add(reading.time * factor, reading.sent * factor, waiting * factor)
@@ -150,8 +150,8 @@ class Rehearsal:
             timeline=line,
             balance=balance,
             handler_time=fmean(self._timings.waits) if self._timings.waits else None,
-            failures=self.trial.ledger.failures,
-            publisher_late=self.trial.replay.tally.max_late_seconds,
+            failures=self.load_run.ledger.failures,
+            publisher_late=self.load_run.replay.tally.max_late_seconds,
             pods_late=self.pods.late_seconds,
             busy_throughput=self._busy_calls / self._busy_pod_seconds if self._busy_pod_seconds > 2 else None,
             wanted_replicas=self._wanted,
@@ -164,5 +164,5 @@ async def open_rehearsal(
 ) -> AsyncIterator[Rehearsal]:
     """`broker` is the environment that leads to one. The queues have a fresh name and are deleted."""
     broker = {**broker, "HEADRACE_BROKER__RTT": format_duration(script.rtt)}
-    async with open_trial(broker, script.settings, script.resources, bodies, largest_body) as trial:
-        yield Rehearsal(script, trial)
+    async with open_run(broker, script.settings, script.resources, bodies, largest_body) as load_run:
+        yield Rehearsal(script, load_run)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.config import Config
 from headrace.config.fields import check_queue_name
-from headrace.consumer.handler import Handler
-from headrace.errors import ConfigError, did_you_mean
+from headrace.core.errors import ConfigError, did_you_mean
+from headrace.engine.handler import Handler
 
 if TYPE_CHECKING:
-    from headrace.consumer.runtime import Runtime
+    from headrace.worker.runtime import Runtime
 
 log = logging.getLogger("headrace")
 
@@ -62,7 +62,7 @@ class Worker:
         await self._runtime(config or Config.load(), queues).run()
 
     def _runtime(self, config: Config, queues: Iterable[str]) -> "Runtime":
-        from headrace.consumer.runtime import Runtime
+        from headrace.worker.runtime import Runtime
 
         if not self._handlers:
             raise ConfigError('The worker has no handler. Add one with @worker.handler("orders").')

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from headrace.cgroup import Resources, resources
+from headrace.capacity.cgroup import Resources, resources
 from headrace.config import Config
 from headrace.config.queue import QueueConfig
+from headrace.core.units import format_duration
 from headrace.prefetch_calc.formula import Prefetch, calculate, memory_budget, share_budget
-from headrace.units import format_duration
 
 SETTLE_SECONDS = 5  # after the slowest handler, to store its retry and ack it
 EXIT_SECONDS = 10  # after the drain, to close channels and leave the lifespan

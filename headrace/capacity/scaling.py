@@ -7,13 +7,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.cgroup import Resources
+from headrace.capacity.cgroup import Resources
+from headrace.capacity.sizing import Sizing
 from headrace.config import Config
 from headrace.config.problems import dotted
 from headrace.config.queue import QueueConfig
-from headrace.errors import ConfigError
-from headrace.sizing import Sizing
-from headrace.units import format_duration, format_rate
+from headrace.core.errors import ConfigError
+from headrace.core.units import format_duration, format_rate
 
 SYNC_SECONDS = 15  # how often the HPA looks
 DEPTH_LAG_SECONDS = 5  # how old the management API's counts are

@@ -7,12 +7,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType
 
-from headrace import metrics
-from headrace.consumer.handler import Handler
+from headrace.telemetry import metrics
 
 log = logging.getLogger("headrace")
 
@@ -23,9 +22,9 @@ _WARN_AGAIN_SECONDS = 60.0
 
 
 class Watchdog:
-    def __init__(self, handlers: Iterable[Handler]) -> None:
+    def __init__(self, handlers: Iterable[tuple[str, Callable[..., object]]]) -> None:
         self._names: dict[CodeType | None, str] = {
-            getattr(inspect.unwrap(handler.function), "__code__", None): handler.name for handler in handlers
+            getattr(inspect.unwrap(function), "__code__", None): name for name, function in handlers
         }
         self._ticked = time.monotonic()
         self._warned: dict[str, float] = {}

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
-from headrace.errors import needs_extra
+from headrace.core.errors import needs_extra
 
 with needs_extra("otel", "tracing.enabled"):
     from opentelemetry import propagate, trace

@@ -6,9 +6,9 @@ from typing import Any, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from headrace.consumer.message import Message
-from headrace.consumer.outcomes import InvalidBody
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
+from headrace.core.message import Message
+from headrace.core.verdicts import InvalidBody
 
 _Argument = Callable[[Message], object]
 

@@ -25,3 +25,22 @@ BROKERS = (
     "x-death",
     *(f"x-{end}-death-{fact}" for end in ("first", "last") for fact in ("exchange", "queue", "reason")),
 )
+
+_MAX_ROUTING_KEY_BYTES = 255
+
+
+# Any producer can put any value under our names, so each is checked before it is believed.
+
+
+def as_count(value: object) -> int:
+    """A header that should be a whole number; 0 if it is absent or anything else."""
+    return value if isinstance(value, int) and 0 <= value < 2**62 else 0
+
+
+def as_routing_key(value: object) -> str | None:
+    """A header that should be a routing key; None if it is absent or could not be one."""
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    if isinstance(value, bytes) and len(value) <= _MAX_ROUTING_KEY_BYTES:
+        return value.decode(errors="surrogateescape")
+    return None

@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 # Controls, line and paragraph separators, direction overrides, and bytes that were not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

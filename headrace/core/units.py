@@ -7,7 +7,7 @@ import re
 from datetime import timedelta
 from decimal import Decimal
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 
 MAX_SIZE = 2**50
 MAX_DURATION = 366 * 86_400

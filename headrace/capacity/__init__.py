@@ -1,0 +1,1 @@
+"""What follows from a config: the size of one worker, and the scaling of its fleet."""

@@ -1,0 +1,1 @@
+"""Messages, outcomes, errors and the small helpers that every other package uses."""

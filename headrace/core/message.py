@@ -1,0 +1,152 @@
+"""What a handler sees of a message."""
+
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from pydantic_core import from_json
+
+from headrace.core import headers as names
+from headrace.core.text import printable
+from headrace.core.verdicts import InvalidBody
+
+
+class Envelope(Protocol):
+    """A message as its source stores it. Reading a part of it decodes only that part, and never fails.
+
+    It can be pickled, so that a `Message` can go to a pool process.
+    """
+
+    body: bytes
+
+    @property
+    def routing_key(self) -> str: ...
+
+    @property
+    def redelivered(self) -> bool: ...
+
+    def field(self, name: str) -> str | None:
+        """A property such as `message_id`, or None if the producer set none."""
+
+    def header(self, name: str) -> object:
+        """One header's value, or None if there is no such header."""
+
+    def headers(self) -> dict[str, object]: ...
+
+    def enqueued_at(self) -> float | None:
+        """When the message began to wait, in Unix seconds, if that is known."""
+
+
+class Message:
+    """A read-only view of one message. A worker makes it and passes it to the handler."""
+
+    __slots__ = ("_attempt", "_envelope")
+
+    def __init__(self, envelope: Envelope, attempt: int = 0) -> None:
+        self._envelope = envelope
+        self._attempt = attempt
+
+    @property
+    def body(self) -> bytes:
+        return self._envelope.body
+
+    def json(self) -> Any:
+        """The body as JSON. If it is not JSON, the exception dead-letters the message at once."""
+        try:
+            return from_json(self.body.removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as error:
+            raise InvalidBody(f"not JSON: {error}") from None
+
+    @property
+    def id(self) -> str | None:
+        return self._envelope.field("message_id")
+
+    @property
+    def correlation_id(self) -> str | None:
+        return self._envelope.field("correlation_id")
+
+    @property
+    def content_type(self) -> str | None:
+        return self._envelope.field("content_type")
+
+    @property
+    def headers(self) -> Mapping[str, Any]:
+        return MappingProxyType(_Headers(self._envelope))
+
+    @property
+    def routing_key(self) -> str:
+        """The routing key of the first publish, also on a retry."""
+        original = names.as_routing_key(self._envelope.header(names.ROUTING_KEY))
+        return self._envelope.routing_key if original is None else original
+
+    @property
+    def attempt(self) -> int:
+        """From 1. A redelivery after a crash or a lost connection does not raise it."""
+        if not self._attempt:
+            self._attempt = max(1, names.as_count(self._envelope.header(names.ATTEMPT)))
+        return self._attempt
+
+    @property
+    def redelivered(self) -> bool:
+        """Whether a consumer held this message before, so that it may have been handled already."""
+        return self._envelope.redelivered or self._envelope.header(names.REDELIVERED) is not None
+
+    def __repr__(self) -> str:
+        return f"<Message id={self.id!r} attempt={self.attempt} {len(self.body):,} bytes>"
+
+
+class _Headers(Mapping[str, Any]):
+    """Looking up one header decodes only that one. Behind a mapping proxy it behaves as a dict does."""
+
+    __slots__ = ("_all", "_envelope")
+
+    def __init__(self, envelope: Envelope) -> None:
+        self._envelope = envelope
+        self._all: dict[str, object] | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        value = self.get(name)
+        return self._decoded()[name] if value is None else value  # a header's value can be None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if self._all is None and isinstance(name, str):
+            value = self._envelope.header(name)
+            if value is not None or default is None:
+                return value
+        return self._decoded().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._decoded())
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._decoded())
+
+    def __len__(self) -> int:
+        return len(self._decoded())
+
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._decoded(), **other}
+
+    def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**other, **self._decoded()}
+
+    def __repr__(self) -> str:
+        return repr(self._decoded())
+
+    def copy(self) -> dict[str, Any]:
+        return self._decoded().copy()
+
+    def _decoded(self) -> dict[str, object]:
+        if self._all is None:
+            self._all = self._envelope.headers()
+        return self._all
+
+
+def envelope_of(message: Message) -> Envelope:
+    """The stored form of a message. It is a function so that it is no part of what handlers are offered."""
+    return message._envelope
+
+
+def label(message: Message) -> str:
+    """The id for a log line. Bytes that are not UTF-8 would make a log handler raise."""
+    return printable(message.id or "without id")

@@ -1,0 +1,1 @@
+"""Handlers, the pipeline and the scheduler. It knows no broker."""

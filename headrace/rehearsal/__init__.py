@@ -1,0 +1,1 @@
+"""Running a burst for real, with local processes as pods."""

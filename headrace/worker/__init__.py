@@ -1,0 +1,1 @@
+"""`Worker`, which joins the engine to each queue's source."""
