@@ -11,6 +11,9 @@ class Acks:
     def open(self, tag: int) -> None:
         self._open[tag] = None
 
+    def is_open(self, tag: int) -> bool:
+        return tag in self._open
+
     def finish(self, tag: int) -> None:
         """`tag` is to be acked by the next batch."""
         del self._open[tag]

@@ -116,18 +116,18 @@ class ReceivingChannel(Channel):
             raise self.closed.result().again()
         return getting.result()
 
-    def ack(self, delivery: RawMessage) -> bool:
-        """False if the channel is gone, in which case the broker delivers the message again."""
-        if self.is_open:
-            self._acks.finish(delivery.tag)
+    def ack(self, message: RawMessage) -> bool:
+        """False if the message is no longer held: it was settled before, or its channel is gone."""
+        if held := self.is_open and self._acks.is_open(message.tag):
+            self._acks.finish(message.tag)
             self._flush_soon()
-        return self.is_open
+        return held
 
-    def nack(self, delivery: RawMessage, *, requeue: bool) -> bool:
-        if self.is_open:
-            self._acks.forget(delivery.tag)
-            self._write(frames.nack(self.number, delivery.tag, requeue=requeue))
-        return self.is_open
+    def nack(self, message: RawMessage, *, requeue: bool) -> bool:
+        if held := self.is_open and self._acks.is_open(message.tag):
+            self._acks.forget(message.tag)
+            self._write(frames.nack(self.number, message.tag, requeue=requeue))
+        return held
 
     async def let_acks_land(self, queue: str) -> None:
         """Call it before closing, or acked messages can come back.

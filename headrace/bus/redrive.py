@@ -5,6 +5,7 @@ import asyncio
 from headrace.amqp import frames
 from headrace.amqp.declare import count
 from headrace.amqp.link import Link
+from headrace.amqp.moving import move
 from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.amqp.sender import Sender
 from headrace.bus.copies import fresh_copy
@@ -29,14 +30,13 @@ async def redrive(config: Config, limit: int | None = None) -> int:
         wanted, moved = min(counts[0], limit or counts[0]), 0
         sender = Sender(out, window=_BATCH, timeout=_CONFIRM_SECONDS)
 
-        async def move(delivery: RawMessage) -> None:
-            await sender.publish(route, fresh_copy(Message(delivery)), delivery.body)
-            delivery.channel.ack(delivery)
+        async def send_back(delivery: RawMessage) -> None:
+            await move(delivery, sender, route, fresh_copy(Message(delivery)))
 
         async with link.borrow(ReceivingChannel) as channel:
             error = None
             while not error and (batch := await _take(channel, parked, min(_BATCH, wanted - moved))):
-                errors = await asyncio.gather(*map(move, batch), return_exceptions=True)
+                errors = await asyncio.gather(*map(send_back, batch), return_exceptions=True)
                 moved += errors.count(None)
                 error = next(filter(None, errors), None)
             await channel.let_acks_land(parked)

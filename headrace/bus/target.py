@@ -12,6 +12,7 @@ from contextlib import suppress
 from headrace.amqp import frames
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.link import Link
+from headrace.amqp.moving import move
 from headrace.amqp.properties import for_copy
 from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.amqp.sender import NO_TIMEOUT, Sender
@@ -126,14 +127,13 @@ class Target:
         try:
             while delivery.channel.is_open and not self._stopping:
                 try:
-                    await self._sender.publish(self._route, fresh_copy(Message(delivery), add), delivery.body)
+                    await move(delivery, self._sender, self._route, fresh_copy(Message(delivery), add))
                 except PublishError as error:
                     if isinstance(error, PublishUnknown):
                         add[names.REDELIVERED] = True
                     self._block(delivery, str(error))
                     await backoff.sleep()
                 else:
-                    delivery.channel.ack(delivery)
                     self._delivered.inc()
                     return
         finally:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from headrace.amqp import frames
 from headrace.amqp.link import Link
+from headrace.amqp.moving import move
 from headrace.amqp.properties import for_copy
 from headrace.amqp.receiving import raw_of
 from headrace.amqp.sender import Sender
@@ -51,20 +52,20 @@ class DeadLetters:
         ):
             sender = Sender(copies, window=64, timeout=30)
 
-            async def move(letter: Letter, turn: int) -> None:
+            async def send_back(letter: Letter, turn: int) -> None:
                 nonlocal moved
                 await asyncio.sleep(started + turn / rate - time.monotonic() if rate else 0)
                 delivery = raw_of(letter.message)
                 fresh = {names.ENQUEUED_AT: now_ms()}
                 copy = for_copy(delivery.properties, letter.routing_key, fresh, drop=names.HISTORY)
-                await sender.publish(frames.route("", self._queue), copy, delivery.body)
-                dead.remove(delivery)
+                if not await move(delivery, sender, frames.route("", self._queue), copy):
+                    raise delivery.channel.closed.result().again()
                 moved += 1
 
             async for letters in self._matching(dead):
                 if rate:  # time spent on letters that did not match earns no burst
                     started = max(started, time.monotonic() - moved / rate)
-                moves = [move(letter, turn) for turn, letter in enumerate(letters, moved)]
+                moves = [send_back(letter, turn) for turn, letter in enumerate(letters, moved)]
                 for result in await asyncio.gather(*moves, return_exceptions=True):
                     if isinstance(result, PublishError):
                         raise HeadraceError(f"Stopped after {moved:,}; the rest are still dead. {result}")
