@@ -77,7 +77,7 @@ def test_the_worked_cases_give_their_prefetch():
 @pytest.mark.parametrize("page", ["README.md", "docs/workers.md"])
 def test_the_worker_of_a_page_handles_what_the_manual_s_publisher_sends(page, vhost, tmp_path):
     (tmp_path / "app.py").write_text(blocks(ROOT / page, "python")[0])
-    publisher = blocks(ROOT / "docs/workers.md", "python")[-1]
+    publisher = blocks(ROOT / "docs/publishing.md", "python")[0]
     subprocess.run([sys.executable, "-c", publisher], env=vhost.env(), check=True)
     with WorkerGroup("app:worker", env=vhost.env(), cwd=tmp_path) as fleet:
         worker = fleet.start()
@@ -85,7 +85,7 @@ def test_the_worker_of_a_page_handles_what_the_manual_s_publisher_sends(page, vh
 
 
 def test_the_manual_s_own_test_and_lifespan_pass(tmp_path):
-    app, lifespan, test, _ = blocks(ROOT / "docs/workers.md", "python")
+    app, lifespan, test = blocks(ROOT / "docs/workers.md", "python")
     (tmp_path / "app.py").write_text(app)
     uses_it = 'worker.handler("q")(lambda: "db" in resources)\nassert deliver(worker, "q", b"").value is True'
     program = f"{test}\ntest_a_large_order_waits_for_the_bank()\n{lifespan}\n{uses_it}"
