@@ -1,4 +1,4 @@
-"""Jobs on PostgreSQL. A function takes your psycopg connection, and is awaited if that is async."""
+"""Jobs on PostgreSQL. A function takes your connection or session, and is awaited if that is async."""
 
 from headrace.core.errors import needs_extra
 

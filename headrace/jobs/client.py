@@ -7,7 +7,7 @@ from uuid import UUID
 from headrace.config.fields import check_queue_name
 from headrace.core.errors import ConfigError, did_you_mean
 from headrace.jobs.job import COLUMNS, STATE, STATES, Job, JobError, State, read_job
-from headrace.jobs.operation import AnyConnection, Operation, Steps
+from headrace.jobs.operation import Operation, Steps
 from headrace.jobs.values import json_text, key_text, new_id, parse_id
 
 CHANNEL: Final = "headrace_jobs"
@@ -17,12 +17,13 @@ _YEARS = range(1970, 9999)
 # The notification goes out at the commit, and not at all after a rollback.
 _ENQUEUE: Final = f"""
     INSERT INTO headrace_jobs.jobs (id, queue, key, payload, run_at, send_at)
-    SELECT %(id)s, %(queue)s, %(key)s, %(payload)s::text::json, at, greatest(at, statement_timestamp())
-    FROM coalesce(%(at)s::timestamptz, statement_timestamp() + %(delay)s::interval) AS at
+    SELECT %(id)s::text::uuid, %(queue)s, %(key)s, %(payload)s::text::json, at,
+        greatest(at, statement_timestamp())
+    FROM coalesce(%(at)s::text::timestamptz, statement_timestamp() + %(delay)s::text::interval) AS at
     ON CONFLICT (queue, key) WHERE key IS NOT NULL DO NOTHING
-    RETURNING id::text, pg_notify('{CHANNEL}', '')"""
+    RETURNING id::text, pg_notify('{CHANNEL}', '')::text"""
 _WITH_KEY: Final = "SELECT id::text FROM headrace_jobs.jobs WHERE queue = %(queue)s AND key = %(key)s"
-_GET: Final = f"SELECT {COLUMNS} FROM headrace_jobs.jobs WHERE id = %(id)s"
+_GET: Final = f"SELECT {COLUMNS} FROM headrace_jobs.jobs WHERE id = %(id)s::text::uuid"
 _RELEASED: Final = """sent_at = NULL, claimed_until = NULL, send_error = NULL, losses = 0,
     carrier = NULL, lease = NULL, lease_until = NULL, crashes = 0"""
 _RETRY: Final = f"""
@@ -30,19 +31,19 @@ _RETRY: Final = f"""
     SET earlier_attempts = CASE WHEN outcome IS NULL THEN earlier_attempts ELSE attempts END,
         outcome = NULL, finished_at = NULL, run_at = statement_timestamp(), send_at = statement_timestamp(),
         {_RELEASED}
-    WHERE id = %(id)s AND {STATE} NOT IN ('active', 'completed')
-    RETURNING {COLUMNS}, pg_notify('{CHANNEL}', '')"""
+    WHERE id = %(id)s::text::uuid AND {STATE} NOT IN ('active', 'completed')
+    RETURNING {COLUMNS}, pg_notify('{CHANNEL}', '')::text"""
 _CANCEL: Final = f"""
     UPDATE headrace_jobs.jobs
     SET finished_at = CASE WHEN outcome = 'cancelled' THEN finished_at ELSE statement_timestamp() END,
         outcome = 'cancelled', send_at = NULL, {_RELEASED}
-    WHERE id = %(id)s AND {STATE} NOT IN ('active', 'completed')
+    WHERE id = %(id)s::text::uuid AND {STATE} NOT IN ('active', 'completed')
     RETURNING {COLUMNS}, NULL"""
 
 
 @Operation
 def enqueue(
-    connection: AnyConnection,
+    connection: object,
     queue: str,
     payload: object,
     *,
@@ -55,7 +56,7 @@ def enqueue(
     any state, nothing is added and that job's id is returned.
     """
     job = {
-        "id": new_id(),
+        "id": str(new_id()),
         "queue": check_queue_name(queue),
         "key": None if key is None else key_text(key, "A job's key"),
         "payload": json_text(payload, "The payload"),
@@ -67,7 +68,7 @@ def enqueue(
 
 
 @Operation
-def get(connection: AnyConnection, id: str | UUID) -> Steps[Job | None]:
+def get(connection: object, id: str | UUID) -> Steps[Job | None]:
     """The job, or None if there is no such job or it has been pruned."""
     rows = yield _GET, {"id": parse_id(id)}
     return read_job(rows[0]) if rows else None
@@ -75,7 +76,7 @@ def get(connection: AnyConnection, id: str | UUID) -> Steps[Job | None]:
 
 @Operation
 def list_jobs(
-    connection: AnyConnection,
+    connection: object,
     *,
     queue: str | None = None,
     state: State | None = None,
@@ -92,7 +93,7 @@ def list_jobs(
     if before is not None:
         if not parse_id(before):
             raise ConfigError(f"before is a job's id, not {before!r:.80}.")
-        conditions.append("id < %(before)s")
+        conditions.append("id < %(before)s::text::uuid")
     if state in ("completed", "failed", "cancelled"):
         conditions.append("outcome = %(state)s")
     elif state in STATES:
@@ -109,7 +110,7 @@ def list_jobs(
 
 
 @Operation
-def retry(connection: AnyConnection, id: str | UUID) -> Steps[Job]:
+def retry(connection: object, id: str | UUID) -> Steps[Job]:
     """Run a job now. A failed or cancelled one gets all its retries again.
 
     Raises `JobError` if it is active, completed or unknown.
@@ -118,7 +119,7 @@ def retry(connection: AnyConnection, id: str | UUID) -> Steps[Job]:
 
 
 @Operation
-def cancel(connection: AnyConnection, id: str | UUID) -> Steps[Job]:
+def cancel(connection: object, id: str | UUID) -> Steps[Job]:
     """Keep a job from running. Raises `JobError` if it is active, completed or unknown."""
     return (yield from _change(id, _CANCEL, "cancelled"))
 
@@ -139,9 +140,9 @@ def _change(id: str | UUID, statement: LiteralString, done: str) -> Steps[Job]:
     return read_job(rows[0][:-1])
 
 
-def _when(run_at: datetime | timedelta | None) -> dict[str, object]:
+def _when(run_at: datetime | timedelta | None) -> dict[str, str | None]:
     if run_at is None:
-        return {"at": None, "delay": timedelta()}
+        return {"at": None, "delay": "0"}
     if isinstance(run_at, timedelta):
         if datetime.now(UTC).year + run_at.days // 365 in _YEARS:
             # Days are calendar days to PostgreSQL, so they would stretch at a clock change.
@@ -151,5 +152,5 @@ def _when(run_at: datetime | timedelta | None) -> dict[str, object]:
     elif run_at.utcoffset() is None:
         raise ConfigError(f"The time to run, {run_at}, has no time zone. Add one, such as UTC.")
     elif run_at.year in _YEARS:
-        return {"at": run_at, "delay": None}
+        return {"at": run_at.astimezone(UTC).isoformat(), "delay": None}
     raise ConfigError(f"The time to run, {run_at}, is not between the years 1970 and 9998.")

@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from headrace.config.jobs import JobsConfig
 from headrace.core.errors import ConfigError, HeadraceError
-from headrace.jobs.operation import Row
+from headrace.jobs.connections import Row
 from headrace.jobs.schema import require_current, stored_version
 
 # Unless the URL says otherwise. A server that vanished is noticed within half a minute.

@@ -3,10 +3,8 @@
 from typing import Final
 from uuid import UUID
 
-from psycopg.pq import TransactionStatus
-
 from headrace.core.errors import ConfigError
-from headrace.jobs.operation import AnyConnection, Operation, Steps
+from headrace.jobs.operation import IsTransactional, Operation, Steps
 from headrace.jobs.values import key_text
 
 _RECORD: Final = """INSERT INTO headrace_jobs.effects (effect, key) VALUES (%(effect)s, %(key)s)
@@ -14,16 +12,16 @@ _RECORD: Final = """INSERT INTO headrace_jobs.effects (effect, key) VALUES (%(ef
 
 
 @Operation
-def once(connection: AnyConnection, effect: str, key: str | int | UUID | None) -> Steps[bool]:
+def once(connection: object, effect: str, key: str | int | UUID | None) -> Steps[bool]:
     """Record `key` in the current transaction. False if a committed one recorded it for `effect` already.
 
     While another transaction holds the same key, this waits to see whether that commits. `key` may
     be given a message's id as it is, but a message that has none is refused.
     """
-    if connection.autocommit and connection.info.transaction_status == TransactionStatus.IDLE:
+    if not (yield IsTransactional()):
         raise ConfigError(
             "once() needs a transaction, or a crash would keep the key and lose the effect. "
-            "Call it inside connection.transaction()."
+            "Call it inside one, such as connection.transaction() or Django's transaction.atomic()."
         )
     names = {"effect": key_text(effect, "An effect's name"), "key": key_text(key, "The key of once()")}
     return bool((yield _RECORD, names))

@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, get_args
 from pydantic_core import from_json
 
 from headrace.core.errors import HeadraceError
-from headrace.jobs.operation import Row
+from headrace.jobs.connections import Row
 
 State = Literal["waiting", "delayed", "active", "completed", "failed", "cancelled"]
 STATES: tuple[State, ...] = get_args(State)
@@ -15,9 +15,10 @@ STATES: tuple[State, ...] = get_args(State)
 # Not now(), which stands still for the length of a caller's transaction.
 STATE: Final = """coalesce(outcome, CASE WHEN lease_until > statement_timestamp() THEN 'active'
     WHEN run_at > statement_timestamp() THEN 'delayed' ELSE 'waiting' END)"""
+# Times come as JSON, because Django may take the zone off one.
 COLUMNS: Final = f"""payload::text, result::text, id::text, queue, key, {STATE},
     attempts + ({STATE} = 'active')::int, coalesce(send_error, last_error),
-    created_at, run_at, started_at, finished_at"""
+    to_json(ARRAY[created_at, run_at, started_at, finished_at])::text"""
 
 
 class JobError(HeadraceError):
@@ -44,5 +45,6 @@ class Job:
 
 def read_job(row: Row) -> Job:
     """From a row of `COLUMNS`."""
-    payload, result, *fields = row
-    return Job(*[*fields, from_json(payload), from_json(result or "null")])
+    payload, result, *fields, times = row
+    moments: list[Any] = [each and datetime.fromisoformat(each) for each in from_json(times)]
+    return Job(*[*fields, *moments, from_json(payload), from_json(result or "null")])

@@ -10,8 +10,8 @@ from datetime import timedelta
 from typing import Final, LiteralString, NamedTuple
 from uuid import UUID, uuid4
 
+from headrace.jobs.connections import Row
 from headrace.jobs.database import Database
-from headrace.jobs.operation import Row
 
 EARLY_SECONDS = 0.25  # the broker's clock times a retry, and the database's judges it
 

@@ -8,9 +8,9 @@ from prometheus_client import Counter
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from headrace.jobs.connections import Row
 from headrace.jobs.database import Database, DatabaseError
 from headrace.jobs.job import STATE, STATES
-from headrace.jobs.operation import Row
 
 RELAYED = Counter("headrace_jobs_relayed", "Jobs that the broker confirmed.", ["queue"])
 LOST = Counter("headrace_jobs_lost", "Jobs whose message vanished before a worker ended them.", ["queue"])

@@ -1,77 +1,102 @@
-"""A function written once as a series of statements, and run on a plain or an async connection."""
+"""A function written once as a series of statements, and run on any connection, plain or async."""
 
+import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import update_wrapper
-from typing import Any, Concatenate, Generic, LiteralString, ParamSpec, TypeVar, overload
-
-from psycopg import AsyncConnection, AsyncCursor, Connection, Cursor, errors
-from psycopg.rows import tuple_row
+from typing import Any, Concatenate, Generic, LiteralString, ParamSpec, Protocol, TypeVar, overload
 
 from headrace.core.errors import ConfigError
+from headrace.jobs.connections import AsyncDriver, Driver, Parameters, Row, async_driver, driver, sqlstate
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-AnyConnection = Connection[Any] | AsyncConnection[Any]
-Row = tuple[Any, ...]
-Steps = Generator[tuple[LiteralString, Mapping[str, object] | None], list[Row], T]
-
 NOT_MIGRATED = "The database has no tables for jobs. Run: headrace jobs migrate"
+_OUTDATED = "The tables for jobs are from an earlier release. Run: headrace jobs migrate"
+_ADVICE = {"42P01": NOT_MIGRATED, "3F000": NOT_MIGRATED, "42703": _OUTDATED}  # no table, schema or column
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """A step that waits."""
+
+    seconds: float
+
+
+class IsTransactional:
+    """A step that is sent False if each statement would commit by itself."""
+
+
+Steps = Generator[tuple[LiteralString, Parameters] | Sleep | IsTransactional, Any, T]
+
+
+class _Awaited(Protocol):
+    """What the async connections of psycopg, SQLAlchemy and asyncpg have in common."""
+
+    @property
+    def close(self) -> Callable[[], Awaitable[object]]: ...
 
 
 class Operation(Generic[P, T]):
     """Decorates a generator that yields a statement with its parameters, and is sent the rows.
 
-    It neither commits nor rolls back, and the connection's own row and cursor factories do not apply.
+    The result takes a connection first, and is awaited if that connection is async.
     """
 
-    def __init__(self, steps: Callable[Concatenate[AnyConnection, P], Steps[T]]) -> None:
+    def __init__(self, steps: Callable[Concatenate[object, P], Steps[T]]) -> None:
         self._steps = steps
         update_wrapper(self, steps)
         self.__signature__ = inspect.signature(steps).replace(return_annotation=inspect.Signature.empty)
 
     @overload
-    def __call__(self, connection: Connection[Any], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
-
-    @overload
     def __call__(
-        self, connection: AsyncConnection[Any], /, *args: P.args, **kwargs: P.kwargs
+        self, connection: _Awaited, /, *args: P.args, **kwargs: P.kwargs
     ) -> Coroutine[Any, Any, T]: ...
 
-    def __call__(self, connection: AnyConnection, /, *args: P.args, **kwargs: P.kwargs) -> object:
-        if isinstance(connection, Connection):
-            return _run(connection, self._steps(connection, *args, **kwargs))
-        if isinstance(connection, AsyncConnection):
-            return _run_async(connection, self._steps(connection, *args, **kwargs))
-        kind = type(connection)
-        raise ConfigError(
-            f"The first argument is a psycopg 3 connection, not {kind.__module__}.{kind.__qualname__}."
-        )
+    @overload
+    def __call__(self, connection: object, /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+    def __call__(self, connection: object, /, *args: P.args, **kwargs: P.kwargs) -> object:
+        steps = self._steps(connection, *args, **kwargs)
+        if awaited := async_driver(connection):
+            return _run_async(awaited, steps)
+        return _run(driver(connection), steps)
 
 
-def _run(connection: Connection[Any], steps: Steps[T]) -> Any:
-    with _explained(), Cursor(connection, row_factory=tuple_row) as cursor:
+def _run(connection: Driver, steps: Steps[T]) -> Any:
+    answer: object = None
+    with _explained():
         try:
-            statement = next(steps)
             while True:
-                cursor.execute(*statement)
-                statement = steps.send(_decoded(cursor.fetchall()))
+                match steps.send(answer):
+                    case Sleep(seconds):
+                        time.sleep(seconds)
+                    case IsTransactional():
+                        answer = connection.is_transactional()
+                    case (statement, parameters):
+                        answer = _decoded(connection.fetch(statement, parameters))
         except StopIteration as end:
             return end.value
 
 
-async def _run_async(connection: AsyncConnection[Any], steps: Steps[T]) -> Any:
+async def _run_async(connection: AsyncDriver, steps: Steps[T]) -> Any:
+    answer: object = None
     with _explained():
-        async with AsyncCursor(connection, row_factory=tuple_row) as cursor:
-            try:
-                statement = next(steps)
-                while True:
-                    await cursor.execute(*statement)
-                    statement = steps.send(_decoded(await cursor.fetchall()))
-            except StopIteration as end:
-                return end.value
+        try:
+            while True:
+                match steps.send(answer):
+                    case Sleep(seconds):
+                        await asyncio.sleep(seconds)
+                    case IsTransactional():
+                        answer = await connection.is_transactional()
+                    case (statement, parameters):
+                        answer = _decoded(await connection.fetch(statement, parameters))
+        except StopIteration as end:
+            return end.value
 
 
 def _decoded(rows: list[Row]) -> list[Row]:
@@ -83,5 +108,7 @@ def _decoded(rows: list[Row]) -> list[Row]:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except (errors.UndefinedTable, errors.InvalidSchemaName):
-        raise ConfigError(NOT_MIGRATED) from None
+    except Exception as error:
+        if advice := _ADVICE.get(sqlstate(error) or ""):
+            raise ConfigError(advice) from None
+        raise

@@ -15,8 +15,8 @@ from headrace.core.errors import BrokerError, PublishReturned
 from headrace.core.text import printable
 from headrace.core.timing import Backoff
 from headrace.jobs import metrics
+from headrace.jobs.connections import Row
 from headrace.jobs.database import Database, DatabaseError
-from headrace.jobs.operation import Row
 from headrace.publisher import Publisher
 from headrace.telemetry.outage import Outage
 

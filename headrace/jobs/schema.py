@@ -7,7 +7,7 @@ from psycopg import Connection
 from psycopg.pq import TransactionStatus
 
 from headrace.core.errors import ConfigError
-from headrace.jobs.operation import NOT_MIGRATED, AnyConnection, Operation, Steps
+from headrace.jobs.operation import NOT_MIGRATED, Operation, Steps
 
 VERSION = 1
 _LOCK: Final = int.from_bytes(b"headrace")
@@ -36,14 +36,14 @@ def migrate(connection: Connection[Any]) -> list[int]:
 
 
 @Operation
-def stored_version(connection: AnyConnection) -> Steps[int]:
+def stored_version(connection: object) -> Steps[int]:
     """0 before the first migration. Refuses a database that this release cannot work with."""
-    [(holds_any_text, is_migrated)] = yield _SURVEY, None
+    [(holds_any_text, is_migrated)] = yield _SURVEY, {}
     if not holds_any_text:
         raise ConfigError("Jobs need a database with the UTF8 encoding. Create one, and set jobs.url to it.")
     if not is_migrated:
         return 0
-    [(version,)] = yield "SELECT coalesce(max(version), 0) FROM headrace_jobs.migrations", None
+    [(version,)] = yield "SELECT coalesce(max(version), 0) FROM headrace_jobs.migrations", {}
     if version > VERSION:
         raise ConfigError(
             f"The jobs schema is at version {version}, newer than this release knows ({VERSION}). "

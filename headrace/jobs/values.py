@@ -48,9 +48,9 @@ def new_id() -> UUID:
     )
 
 
-def parse_id(id: object) -> UUID | None:
+def parse_id(id: object) -> str | None:
     """None for what cannot be an id, such as a mistyped URL's."""
     try:
-        return UUID(str(id).strip())
+        return str(UUID(str(id).strip()))
     except ValueError:
         return None
