@@ -19,20 +19,38 @@ SYNC_SECONDS = 15  # how often the HPA looks
 DEPTH_LAG_SECONDS = 5  # how old the management API's counts are
 RATE_LAG_SECONDS = 8  # and its rates
 RATE_WINDOW_SECONDS = 5  # a rate is the mean over this long
+SAFETY_SECONDS = 3600
 DEFAULT_CPUS = 1.0
 DEFAULT_MEMORY = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class RuleSettings:
+    """What the measured rule knows before any worker has reported. A missing rate limit is infinite."""
+
+    handler_time: float
+    slots: float
+    max_wait: float
+    startup_time: float
+    utilization: float
+    max_replicas: int
+    rate_limit: float
+    fleet_rate_limit: float
 
 
 @dataclass(frozen=True)
 class Scaling:
     """Rates are per second and per pod; times are seconds.
 
-    `reasons` has a sentence for each number, under its field's name.
+    `reasons` has a sentence for each number, under its field's name. In fixed mode the triggers are
+    `depth_target` and `rate_target`. In measured mode they are the answer of a `Rule` made from `rule`,
+    with a target of 1, and the depth with `safety_target`.
     """
 
     throughput: float
     depth_target: int
     rate_target: float
+    safety_target: int
     min_replicas: int
     max_replicas: int
     scale_up_step: int
@@ -42,6 +60,7 @@ class Scaling:
     cooldown: int
     reasons: dict[str, str]
     warnings: tuple[str, ...]
+    rule: RuleSettings | None  # None in fixed mode
 
     @property
     def behavior(self) -> dict[str, Any]:
@@ -52,7 +71,7 @@ class Scaling:
             "scaleDown": {
                 "stabilizationWindowSeconds": self.scale_down_after,
                 "selectPolicy": "Max",
-                "policies": [_policy("Percent", 50)],
+                "policies": [_policy("Percent", 100 if self.rule else 50)],
             },
         }
 
@@ -72,14 +91,42 @@ def derive_scaling(name: str, queue: QueueConfig, sizing: Sizing, cpus: float) -
         "throughput": throughput,
         "depth_target": _depth_target(queue, sizing, throughput[0]),
         "rate_target": _rate_target(queue, throughput[0]),
+        "safety_target": _safety_target(queue, sizing, throughput[0]),
         "min_replicas": _floor(queue),
         "max_replicas": ceiling,
+        "rule": _rule(queue, sizing, cpus, ceiling[0]),
         **_pace(queue, ceiling[0]),
         **_around_zero(queue),
     }
     numbers = {key: number for key, (number, _) in explained.items()}
     reasons = {key: reason for key, (_, reason) in explained.items()}
-    return Scaling(**numbers, reasons=reasons, warnings=_warnings(queue, numbers["polling_interval"]))
+    warnings = _warnings(queue, numbers["polling_interval"])
+    return Scaling(**numbers, reasons=reasons, warnings=warnings)
+
+
+def working_slots(queue: QueueConfig, sizing: Sizing, cpus: float) -> float:
+    """The handlers of one pod that make progress at once."""
+    concurrency = sizing.prefetch.concurrency
+    return min(cpus, concurrency) if queue.workload == "cpu" else concurrency
+
+
+def _rule(queue: QueueConfig, sizing: Sizing, cpus: float, ceiling: int) -> tuple[RuleSettings | None, str]:
+    if queue.scaling.mode == "fixed":
+        return None, "The mode is fixed, so the targets follow handler_time whatever the handler takes."
+    settings = RuleSettings(
+        handler_time=queue.handler_time,
+        slots=working_slots(queue, sizing, cpus),
+        max_wait=queue.scaling.max_wait,
+        startup_time=queue.scaling.startup_time,
+        utilization=queue.scaling.target_utilization,
+        max_replicas=ceiling,
+        rate_limit=queue.rate_limit or math.inf,
+        fleet_rate_limit=queue.fleet_rate_limit or math.inf,
+    )
+    return settings, (
+        f"The scaler asks for the pods that keep up at {settings.utilization:.0%} of their measured "
+        f"throughput, and clear a backlog within max_wait ({format_duration(settings.max_wait)})."
+    )
 
 
 def _policy(kind: str, value: int) -> dict[str, str | int]:
@@ -87,10 +134,8 @@ def _policy(kind: str, value: int) -> dict[str, str | int]:
 
 
 def _throughput(queue: QueueConfig, sizing: Sizing, cpus: float) -> tuple[float, str]:
-    slots: float = sizing.prefetch.concurrency
-    working = f"{slots:,} at once"
-    if queue.workload == "cpu" and cpus < slots:
-        slots, working = cpus, f"{cpus:g} vCPU"
+    slots, concurrency = working_slots(queue, sizing, cpus), sizing.prefetch.concurrency
+    working = f"{cpus:g} vCPU" if slots < concurrency else f"{concurrency:,} at once"
     rate = slots / queue.handler_time
     for key, limit in (("rate_limit", queue.rate_limit), ("fleet_rate_limit", queue.fleet_rate_limit)):
         if limit and limit < rate and limit <= (queue.fleet_rate_limit or limit):
@@ -107,6 +152,16 @@ def _depth_target(queue: QueueConfig, sizing: Sizing, throughput: float) -> tupl
         f"One pod per {running:,} running + {waiting:,} waiting, which it clears at "
         f"{format_rate(throughput)} in half of max_wait ({format_duration(queue.scaling.max_wait)}); "
         "the other half is for scaling up."
+    )
+
+
+def _safety_target(queue: QueueConfig, sizing: Sizing, throughput: float) -> tuple[int, str]:
+    if queue.scaling.target_backlog:
+        return _depth_target(queue, sizing, throughput)
+    seconds = max(SAFETY_SECONDS, 2 * queue.scaling.max_wait)
+    return sizing.prefetch.concurrency + math.ceil(throughput * seconds), (
+        f"The safety net asks for one pod per {format_duration(seconds)} of work. The HPA follows its "
+        "highest trigger, so a lower target would grow a fleet that is paused or saturates its dependency."
     )
 
 
@@ -142,7 +197,7 @@ def _ceiling(name: str, queue: QueueConfig, throughput: float) -> tuple[int, str
                 f"too few for {floor:,} × a pool of {queue.pool:,}. Lower pool or min_replicas."
             )
         limits.append((pods, f"{settings.max_connections:,} max_connections ÷ a pool of {queue.pool:,}."))
-    if queue.fleet_rate_limit:
+    if queue.fleet_rate_limit and settings.mode == "fixed":  # the rule applies it to the measured time
         pods = max(floor, math.ceil(round(queue.fleet_rate_limit / throughput, 6)))
         limits.append(
             (pods, f"More pods would only wait for fleet_rate_limit ({format_rate(queue.fleet_rate_limit)}).")
@@ -155,15 +210,22 @@ def _ceiling(name: str, queue: QueueConfig, throughput: float) -> tuple[int, str
 def _pace(queue: QueueConfig, ceiling: int) -> dict[str, tuple[int, str]]:
     settings = queue.scaling
     quarter = math.ceil(ceiling / 4)
-    step = settings.scale_up_step or max(4, quarter)
-    origin = "scale_up_step" if settings.scale_up_step else "a quarter of the most pods, and at least 4"
+    step, origin, leaving = (
+        max(4, quarter),
+        "a quarter of the most pods, and at least 4",
+        "half of the pods, rounded up,",
+    )
+    if settings.mode == "measured":
+        step, origin, leaving = ceiling, "the most pods, since the need is measured", "all spare pods"
+    if settings.scale_up_step:
+        step, origin = settings.scale_up_step, "scale_up_step"
     window = math.ceil(settings.scale_down_after)
     return {
         "scale_up_step": (step, f"Every {SYNC_SECONDS}s the fleet may double or add {step:,} ({origin})."),
         "scale_down_after": (
             window,
             f"Demand must stay low for {format_duration(window)} (scale_down_after); "
-            f"then half of the pods, rounded up, may go every {SYNC_SECONDS}s.",
+            f"then {leaving} may go every {SYNC_SECONDS}s.",
         ),
         "fallback_replicas": (
             max(settings.min_replicas, quarter),

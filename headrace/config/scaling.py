@@ -1,35 +1,51 @@
 """`[queues.NAME.scaling]`: how the fleet grows and shrinks."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from headrace.config.fields import Count, Duration, PositiveDuration, Section, Whole
+from headrace.config.fields import AnyCase, Count, Duration, PositiveDuration, Section, Whole
 from headrace.core.errors import ConfigError
 
 MAX_REPLICAS = 10_000
+MEASURED_UTILIZATION = 0.95
 
 
 class ScalingConfig(Section):
+    mode: Annotated[Literal["fixed", "measured"], AnyCase] = "fixed"
+    """`fixed` derives the autoscaler's targets from `handler_time`. `measured` follows the handler time
+    that the workers report."""
     min_replicas: Annotated[Whole, Field(le=MAX_REPLICAS)] = 1
     """The fewest pods. 0 scales to zero while the queue is empty."""
     max_replicas: Annotated[Count, Field(le=MAX_REPLICAS)] = 50
     """The most pods. A downstream limit can lower it."""
     max_wait: PositiveDuration = 30.0
     """The longest that a message should wait for a handler."""
+    wait_percentile: Annotated[float, Field(ge=50, le=100)] = 100.0
+    """`simulate` and `plan` hold this percentage of the messages to `max_wait`."""
     target_backlog: Count | None = None
-    """Messages per pod, waiting or running, that the autoscaler aims for. Left out, it is computed."""
+    """Messages per pod, waiting or running, that the autoscaler aims for. Left out, it is computed.
+    In measured mode it is the target of the safety net."""
     target_utilization: Annotated[float, Field(ge=0.01, le=1)] = 0.8
-    """The share of a pod's throughput that steady arrivals should use."""
+    """The share of a pod's throughput that steady arrivals should use. Left out in measured mode, it
+    is 0.95."""
     max_connections: Count | None = None
     """Connections that the dependency allows in all. Each pod counts for `pool`."""
     startup_time: Annotated[Duration, Field(le=3600)] = 15.0
     """From the decision to add a pod until it consumes."""
     scale_up_step: Annotated[Count, Field(le=MAX_REPLICAS)] | None = None
     """The fleet may grow by this many pods every 15 s, or double if that is more. Left out, it is a
-    quarter of the most pods, and at least 4."""
+    quarter of the most pods, and at least 4; in measured mode it is the most pods."""
     scale_down_after: Annotated[Duration, Field(le=3600)] = 300.0
     """How long demand must stay low before pods are removed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_measured_default(cls, data: Any) -> Any:
+        """A measured handler time needs less room for error than a guessed one."""
+        if isinstance(data, dict) and str(data.get("mode")).strip().lower() == "measured":
+            return {"target_utilization": MEASURED_UTILIZATION} | data
+        return data
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:

@@ -1,26 +1,36 @@
 """KEDA in front of the HPA. The fleet model and a rehearsal both take their decisions from here."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Protocol
 
+from headrace.capacity.meters import LONGEST_STEADY_SECONDS, QUICK_SECONDS
+from headrace.capacity.rule import Answer, Rule
+from headrace.capacity.samples import SAMPLE_SECONDS, Sample
 from headrace.capacity.scaling import (
     DEPTH_LAG_SECONDS,
     RATE_LAG_SECONDS,
     RATE_WINDOW_SECONDS,
     SYNC_SECONDS,
+    RuleSettings,
     Scaling,
 )
 from headrace.planner.hpa import Hpa
 from headrace.scenarios import Scenario
 
 _HPA_WINDOW_SECONDS = 300
+# Of the scaler's samples between two syncs, these are the ones that its answer turns on.
+_SAMPLE_AGES = (12, *(SAMPLE_SECONDS + back * QUICK_SECONDS for back in (3, 2, 1, 0)))
+_OPENING_AGES = range(195, 0, -SYNC_SECONDS)
 
 
 @dataclass(frozen=True)
 class ScaledObject:
-    """What KEDA is told. The defaults are KEDA's own: depth alone, and no `behavior`."""
+    """What KEDA is told. The defaults are KEDA's own: depth alone, and no `behavior`.
+
+    With a `rule`, the scaler's answer is the second trigger.
+    """
 
     min_replicas: int
     max_replicas: int
@@ -29,10 +39,12 @@ class ScaledObject:
     behavior: dict[str, Any] | None = None
     polling_interval: float = 30
     cooldown: float = 300
+    rule: RuleSettings | None = None
 
     @classmethod
     def of(cls, scaling: Scaling) -> "ScaledObject":
-        return cls(**{name: getattr(scaling, name) for name in cls.__dataclass_fields__})
+        spec = cls(**{name: getattr(scaling, name) for name in cls.__dataclass_fields__})
+        return replace(spec, depth_target=scaling.safety_target, rate_target=None) if spec.rule else spec
 
     @classmethod
     def fixed(cls, replicas: int) -> "ScaledObject":
@@ -43,7 +55,8 @@ class ScaledObject:
         """For how long the past can bear on a decision."""
         window = self.behavior["scaleDown"]["stabilizationWindowSeconds"] if self.behavior else None
         seconds = _HPA_WINDOW_SECONDS if window is None else window
-        return max(seconds, 0 if self.min_replicas else self.cooldown) + 2 * SYNC_SECONDS
+        measuring = 3 * LONGEST_STEADY_SECONDS if self.rule else 0
+        return max(seconds, measuring, 0 if self.min_replicas else self.cooldown) + 2 * SYNC_SECONDS
 
 
 class Statistics(Protocol):
@@ -54,11 +67,14 @@ class Statistics(Protocol):
 
     def published_by(self, time: float) -> float: ...
 
+    def sample(self, since: float, time: float) -> Sample:
+        """What the scaler knows at `time`. The rates are means over as long as it is from `since`."""
 
-def unlucky_phase(scenario: Scenario) -> float:
+
+def unlucky_phase(scenario: Scenario, lag: float = DEPTH_LAG_SECONDS) -> float:
     """When the HPA first looks, if one of its looks is to come just too early for the steepest rise."""
     rises = ((after.rate - before.rate, -after.start) for before, after in pairwise(scenario.stretches))
-    return (-max(rises, default=(0, 0))[1] + DEPTH_LAG_SECONDS) % SYNC_SECONDS
+    return (-max(rises, default=(0, 0))[1] + lag) % SYNC_SECONDS
 
 
 class Autoscaler:
@@ -66,12 +82,17 @@ class Autoscaler:
 
     def __init__(self, spec: ScaledObject, replicas: int, phase: float) -> None:
         self.replicas = replicas
-        self.seen = (0.0, 0.0)  # depth and rate, at the last sync
+        self.seen = (0.0, 0.0)  # the depth, and the rate or the scaler's answer, at the last sync
+        self.answer: Answer | None = None
+        self._rule = Rule(spec.rule) if spec.rule else None
+        self._sampled = phase - _OPENING_AGES[0] - SYNC_SECONDS
+        targets = [spec.depth_target, *filter(None, [1 if spec.rule else spec.rate_target])]
+        self._triggers = len(targets)
         self._spec = spec
         self._hpa = Hpa(
             min_replicas=max(1, spec.min_replicas),
             max_replicas=spec.max_replicas,
-            targets=[spec.depth_target, spec.rate_target] if spec.rate_target else [spec.depth_target],
+            targets=targets,
             behavior=spec.behavior,
             replicas=replicas,
         )
@@ -95,9 +116,9 @@ class Autoscaler:
         if now == self._next_sync:
             self._next_sync += SYNC_SECONDS
             rate = (published[0] - published[1]) / RATE_WINDOW_SECONDS
-            self.seen = round(depth), round(rate, 3)
+            self.seen = round(depth), self._ask(self._rule, statistics, now) if self._rule else round(rate, 3)
             if self._spec.min_replicas < self._spec.max_replicas:
-                self._hpa.sync(now - self._skipped, self.seen if self._spec.rate_target else self.seen[:1])
+                self._hpa.sync(now - self._skipped, self.seen[: self._triggers])
         self.replicas = self._hpa.replicas
 
     def skip(self, seconds: float) -> None:
@@ -109,6 +130,16 @@ class Autoscaler:
         self._next_sync += seconds
         self._next_poll += seconds
         self._last_active += seconds
+        self._sampled += seconds
+
+    def _ask(self, rule: Rule, statistics: Statistics, now: float) -> float:
+        """The scaler's answer. Before the first sync it has been watching for a while."""
+        for age in _SAMPLE_AGES if self.answer else (*_OPENING_AGES, *_SAMPLE_AGES):
+            sample = statistics.sample(self._sampled, now - age)
+            self._sampled = sample.time
+            rule.observe(sample._replace(time=sample.time - self._skipped) if self._skipped else sample)
+        self.answer = rule.answer(now - self._skipped)
+        return self.answer.replicas
 
     def _sees_a_message(self, statistics: Statistics, now: float, published: tuple[float, float]) -> bool:
         """Whether a whole message has come, although a fluid's depth may still be a fraction."""
@@ -118,7 +149,7 @@ class Autoscaler:
                 statistics.published_by(seen),
                 statistics.published_by(seen - self._spec.polling_interval),
             )
-        elif not self._spec.rate_target:
+        elif self._triggers == 1:
             return False
         return math.floor(published[0] + 0.5) > math.floor(published[1] + 0.5)
 

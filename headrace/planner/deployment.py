@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from headrace.capacity.scaling import Scaling, derive_scaling, planned_pod
+from headrace.capacity.scaling import Scaling, derive_scaling, planned_pod, working_slots
 from headrace.capacity.sizing import Sizing, size_queues
 from headrace.config import Config
 from headrace.config.queue import QueueConfig
@@ -64,12 +64,16 @@ class Deployment:
     def pod(self, scenario: Scenario, handler_time: float | None = None) -> Pod:
         """A pod in this scenario, whose handler times, or else measured ones, outrank the config's."""
         time = handler_time or scenario.mean_handler_time or self.queue.handler_time
-        actual = replace(self, queue=self.queue.model_copy(update={"handler_time": time}))
-        limit = self.queue.fleet_rate_limit or math.inf
-        throughput = actual.scaling.throughput
-        if self.queue.single_active_consumer:
-            limit = throughput
-        return Pod(throughput, time, self.queue.scaling.startup_time, limit)
+        queue = self.queue
+        fleet_limit = queue.fleet_rate_limit or math.inf
+        return Pod(
+            working_slots(queue, self.sizing, self.cpus),
+            time,
+            queue.scaling.startup_time,
+            min(queue.rate_limit or math.inf, fleet_limit),
+            fleet_limit,
+            1 if queue.single_active_consumer else math.inf,
+        )
 
     def cautions(self, scenarios: Iterable[Scenario]) -> list[str]:
         """Where the config misleads the autoscaler."""
@@ -80,6 +84,8 @@ class Deployment:
                 f"In {scenario.name} a handler takes {format_duration(round(mean, 3))} on average, but the "
                 f"autoscaler's targets come from handler_time = {format_duration(told)}."
                 for scenario in scenarios
-                if (mean := scenario.mean_handler_time) and abs(mean / told - 1) > 0.1
+                if not self.scaling.rule
+                and (mean := scenario.mean_handler_time)
+                and abs(mean / told - 1) > 0.1
             ),
         ]

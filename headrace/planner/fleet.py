@@ -1,9 +1,13 @@
 """The autoscaled fleet, as a fluid: messages wait, run in a pod's slots, and leave."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from headrace.capacity.scaling import RATE_WINDOW_SECONDS, SYNC_SECONDS
+from headrace.capacity.samples import REPORT_SECONDS, SAMPLE_SECONDS, Load, Sample
+from headrace.capacity.scaling import DEPTH_LAG_SECONDS, RATE_WINDOW_SECONDS, SYNC_SECONDS
 from headrace.planner.autoscaler import Autoscaler, ScaledObject, unlucky_phase
 from headrace.planner.timeline import Timeline, interpolate
 from headrace.scenarios import Scenario
@@ -16,23 +20,40 @@ _TAIL_SECONDS = 86_400  # for this long after the last arrival, the autoscaler i
 class Pod:
     """What a pod really does, which may not be what the autoscaler was told."""
 
-    throughput: float
+    slots: float
     handler_time: float
     startup_time: float
+    rate_limit: float = math.inf
     fleet_rate_limit: float = math.inf
+    most_working: float = math.inf  # pods beyond these only stand by
+
+    @cached_property
+    def throughput(self) -> float:
+        return min(self.slots / self.handler_time, self.rate_limit)
+
+    def capacity(self, pods: float) -> float:
+        """The calls a second that this many can make."""
+        return min(min(pods, self.most_working) * self.throughput, self.fleet_rate_limit)
+
+    def slowed(self, factor: float) -> "Pod":
+        return self if factor == 1 else replace(self, handler_time=self.handler_time * factor)
 
 
 def predict(scenario: Scenario, pod: Pod, spec: ScaledObject, limit: int | None = None) -> Timeline:
     """The run with the longest wait, among the moments at which the HPA's 15 s cycle could fall."""
     several = scenario.duration <= _SHORT_SECONDS and spec.min_replicas < spec.max_replicas
-    phases = [(unlucky_phase(scenario) + shift) % SYNC_SECONDS for shift in ((0, 5, 10) if several else (0,))]
+    phases = [
+        (unlucky_phase(scenario, SAMPLE_SECONDS if spec.rule else DEPTH_LAG_SECONDS) + shift) % SYNC_SECONDS
+        for shift in ((0, 5, 10) if several else (0,))
+    ]
     runs = [run_fleet(scenario, pod, spec, phase, limit) for phase in phases]
     return max(runs, key=lambda run: run.max_wait)
 
 
 def opening_replicas(scenario: Scenario, pod: Pod, spec: ScaledObject) -> int:
     """The fleet has settled at the scenario's opening rate."""
-    per_pod = min(spec.rate_target or math.inf, pod.throughput)
+    per_pod = pod.slowed(scenario.slowdown_at(0)).throughput
+    per_pod = per_pod * spec.rule.utilization if spec.rule else min(spec.rate_target or math.inf, per_pod)
     needed = math.ceil(round(scenario.rate_at(0) / per_pod, 6))
     return min(max(needed, spec.min_replicas), spec.max_replicas)
 
@@ -44,18 +65,31 @@ def run_fleet(
     fleet = _Fleet(scenario, pod, opening_replicas(scenario, pod, spec), limit)
     scaler = Autoscaler(spec, fleet.replicas, phase)
     line = fleet.timeline
-    for stretch in scenario.stretches:
-        _follow(fleet, scaler, spec, stretch.end, stretch.rate)
+
+    def play(offset: float, until: float) -> None:
+        for end, rate, factor in periods(scenario, until):
+            fleet.pod = pod.slowed(factor)
+            _follow(fleet, scaler, spec, offset + end, rate)
+
     if scenario.repeats:
+        play(0.0, scenario.duration)
         first_turn, line.dropped = line.dropped, 0.0
-        for stretch in scenario.stretches:
-            _follow(fleet, scaler, spec, scenario.duration + stretch.end, stretch.rate)
+        play(scenario.duration, scenario.duration)
         line.dropped = max(first_turn, line.dropped)
         line.final_capacity = fleet.capacity
     else:
-        _follow(fleet, scaler, spec, scenario.duration + _TAIL_SECONDS, 0.0)
+        play(0.0, scenario.duration + _TAIL_SECONDS)
         fleet.finish()
     return line
+
+
+def periods(scenario: Scenario, until: float) -> Iterator[tuple[float, float, float]]:
+    """The end, arrival rate and slowdown of each period in which neither changes."""
+    edges = {edge for slowdown in scenario.slowdowns for edge in slowdown[:2] if 0 < edge < until}
+    start = 0.0
+    for end in sorted({until, *edges, *(stretch.end for stretch in scenario.stretches)}):
+        yield end, scenario.rate_at(start), scenario.slowdown_at(start)
+        start = end
 
 
 def _follow(fleet: "_Fleet", scaler: Autoscaler, spec: ScaledObject, end: float, rate: float) -> None:
@@ -81,7 +115,7 @@ def _calm_for(fleet: "_Fleet", spec: ScaledObject, rate: float) -> float:
         return 0.0  # each message of a trickle may wake the fleet
     if not fleet.waiting:
         return math.inf if abs(fleet.running - rate * fleet.pod.handler_time) < 0.01 else 0.0
-    if fleet.ready < spec.max_replicas:
+    if fleet.ready < spec.max_replicas or spec.rule:
         return 0.0
     floor = spec.depth_target * fleet.ready if spec.min_replicas < spec.max_replicas else 0.0
     shrinking = fleet.capacity - rate
@@ -90,22 +124,25 @@ def _calm_for(fleet: "_Fleet", spec: ScaledObject, rate: float) -> float:
 
 class _Fleet:
     def __init__(self, scenario: Scenario, pod: Pod, replicas: int, limit: int | None) -> None:
-        self.scenario, self.pod = scenario, pod
+        self.scenario, self.pod = scenario, pod.slowed(scenario.slowdown_at(0))
         self.limit = math.inf if limit is None else limit
         self.replicas = self.ready = replicas
         self.starting: list[tuple[float, int]] = []  # when, how many
         self.now = self.waiting = 0.0
-        self.running = min(self.slots, scenario.rate_at(0) * pod.handler_time)
+        self._call_seconds = self.pod.handler_time
+        self.running = min(self.slots, scenario.rate_at(0) * self.pod.handler_time)
         self.timeline = Timeline([0.0], [0.0], [0.0], [(0.0, replicas)])
         self._depths = [self.running]
+        # At each point: the calls running and ended, and the pods and a call's time on the way to it.
+        self._states = [(self.running, 0.0, replicas, self.pod.handler_time)]
 
     @property
     def capacity(self) -> float:
-        return min(self.ready * self.pod.throughput, self.pod.fleet_rate_limit)
+        return min(self.pod.capacity(self.ready), self.scenario.dependency_capacity)
 
     @property
     def slots(self) -> float:
-        return self.capacity * self.pod.handler_time
+        return self.pod.capacity(self.ready) * self.pod.handler_time
 
     @property
     def is_done(self) -> bool:
@@ -127,6 +164,23 @@ class _Fleet:
             return time * self.scenario.rate_at(0)
         turns = time // self.scenario.duration if self.scenario.repeats else 0
         return turns * self.scenario.total + self.scenario.arrived_by(time - turns * self.scenario.duration)
+
+    def sample(self, since: float, time: float) -> Sample:
+        running, ended, pods, seconds = self._state_at(time - REPORT_SECONDS)
+        rate = max(0.0, ended - self._state_at(since - REPORT_SECONDS)[1]) / (time - since)
+        waiting = interpolate(self.timeline.times, self.timeline.backlog, time)
+        load = Load(pods * self.pod.slots, rate, rate * seconds, running, running * seconds / 2)
+        return Sample(time, waiting, pods, load if pods else None)
+
+    def _state_at(self, time: float) -> tuple[float, float, int, float]:
+        times = self.timeline.times
+        if time <= 0:
+            running, _, pods, seconds = self._states[0]
+            return running, time * running / seconds, pods, seconds
+        at = bisect_left(times, time)
+        before, (running, ended, pods, seconds) = self._states[at - 1], self._states[at]
+        back = (times[at] - time) / (times[at] - times[at - 1])
+        return running - back * (running - before[0]), ended - back * (ended - before[1]), pods, seconds
 
     def scale(self, replicas: int) -> None:
         if replicas == self.replicas:
@@ -159,8 +213,12 @@ class _Fleet:
                 self.running = slots if self.waiting else self.running + taken
                 self._mark(self.now, 0.0)
             end = min(until, self.starting[0][0]) if self.starting else until
-            if self.running >= slots and (self.waiting or rate * self.pod.handler_time > slots):
-                self._queue_up(end, rate, slots / self.pod.handler_time)
+            capacity = self.capacity
+            is_overrun = bool(self.waiting) or rate > capacity
+            # Past the dependency's capacity, more calls at once only make each of them slower.
+            self._call_seconds = slots / capacity if is_overrun and capacity else self.pod.handler_time
+            if self.running >= slots and is_overrun:
+                self._queue_up(end, rate, capacity)
             else:
                 self._keep_up(end, rate, slots)
 
@@ -185,7 +243,7 @@ class _Fleet:
 
     def _keep_up(self, end: float, rate: float, slots: float) -> None:
         """Slots are free, so the number running tends to rate × handler time."""
-        time = self.pod.handler_time
+        time = self._call_seconds
         goal = rate * time
         full = (
             self.now + time * math.log((goal - self.running) / (goal - slots)) if goal > slots else math.inf
@@ -200,4 +258,6 @@ class _Fleet:
         self.timeline.pod_seconds += self.replicas * seconds
         self.timeline.add(time, self.timeline.admitted[-1] + admitting * seconds, self.waiting)
         depth = self.waiting + self.running
+        ended = self._depths[0] + self.timeline.admitted[-1] - depth
+        self._states.append((self.running, ended, self.ready, self._call_seconds))
         self._depths.append(0.5 if depth < 0.5 and self._holds_a_message else depth)

@@ -38,7 +38,7 @@ def with_fleet(scenario: Scenario, deployment: Deployment, limit: int | None) ->
     )
     unlimited = predict(scenario, pod, spec)
     run = unlimited if limit is None else predict(scenario, pod, spec, limit)
-    most = min(spec.max_replicas * pod.throughput, pod.fleet_rate_limit)
+    most = min(pod.capacity(spec.max_replicas), scenario.dependency_capacity)
     required = math.ceil(round(unlimited.peak_backlog, 6)) if unlimited.drains else None
     size = scenario.mean_size or deployment.queue.message_size
     reached = min(max(1, run.peak_replicas) * pod.throughput, most)

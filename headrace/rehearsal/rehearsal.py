@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 
+from headrace.capacity.samples import Load, Sample
 from headrace.core.errors import HeadraceError
 from headrace.core.units import format_duration
 from headrace.planner.autoscaler import Autoscaler, unlucky_phase
@@ -26,6 +27,7 @@ from headrace.scenarios import Arrival
 _READ_SECONDS = 0.1
 _STEER_SECONDS = 0.01
 _STALL_SECONDS = 30
+_RECENT_CALLS = 200
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Rehearsal:
         self._scaler = Autoscaler(script.deployment.scaled_object, opening, unlucky_phase(script.scenario))
         self._depths = [0.0]
         self._busy_pod_seconds = self._busy_calls = 0.0
-        self._wanted = opening
+        self._wanted = self._consuming = opening
 
     def depth_at(self, time: float) -> float:
         return interpolate(self.timeline.times, self._depths, time)
@@ -66,6 +68,17 @@ class Rehearsal:
         if time < 0:
             return time * self.script.scenario.rate_at(0)
         return interpolate(self.timeline.times, self.timeline.admitted, time)
+
+    def sample(self, since: float, time: float) -> Sample:
+        self._timings.read_journals()
+        seconds = fmean(self._timings.waits[-_RECENT_CALLS:] or [self.script.pod.handler_time])
+        arrived = self.published_by(time) - self.published_by(since)
+        rate = max(0.0, arrived - self.depth_at(time) + self.depth_at(since)) / (time - since)
+        waiting = interpolate(self.timeline.times, self.timeline.backlog, time)
+        load = Load(
+            self._consuming * self.script.pod.slots, rate, rate * seconds, self.depth_at(time) - waiting
+        )
+        return Sample(time, waiting, self._consuming, load if self._consuming else None)
 
     async def prepare(self) -> None:
         """Start the processes: one for each pod that the prediction starts, and some to spare."""
@@ -138,6 +151,7 @@ class Rehearsal:
         waiting = reading.backlog + min(unacked, reading.workers * prefetch.prefetch) - running
         self.timeline.add(reading.time * factor, reading.sent * factor, waiting * factor)
         self._depths.append(waiting * factor + running)
+        self._consuming = reading.workers
         return waiting
 
     def _measured(self, balance: Balance) -> Measured:

@@ -24,15 +24,27 @@ class Stretch(NamedTuple):
     rate: float
 
 
+class Slowdown(NamedTuple):
+    start: float
+    end: float
+    factor: float
+
+
 @dataclass(frozen=True)
 class Scenario:
-    """`stretches` follow each other from second 0. One that `repeats` starts again when it ends."""
+    """`stretches` follow each other from second 0. One that `repeats` starts again when it ends.
+
+    The handlers' dependency serves `dependency_capacity` calls a second at most. During a slowdown each
+    call takes `factor` times as long.
+    """
 
     name: str
     stretches: tuple[Stretch, ...]
     repeats: bool = False
     sizes: Mix = ()
     handler_times: Mix = ()
+    dependency_capacity: float = math.inf
+    slowdowns: tuple[Slowdown, ...] = ()
 
     def __post_init__(self) -> None:
         if self.duration > MAX_DAYS * 86_400:
@@ -71,6 +83,10 @@ class Scenario:
         """The arrival rate; 0 before the start and after the end."""
         return self.stretches[bisect_right(self._ends, time)].rate if 0 <= time < self.duration else 0.0
 
+    def slowdown_at(self, time: float) -> float:
+        """How many times as long a call takes. Slowdowns that overlap multiply."""
+        return math.prod((factor for start, end, factor in self.slowdowns if start <= time < end), start=1.0)
+
     def arrived_by(self, time: float) -> float:
         if time >= self.duration:
             return self.total
@@ -92,7 +108,8 @@ class Scenario:
     def compressed(self, factor: float) -> Self:
         """The same rates in `1 / factor` of the time, so with that share of the messages."""
         stretches = (Stretch(start / factor, end / factor, rate) for start, end, rate in self.stretches)
-        return replace(self, stretches=tuple(stretches))
+        slowdowns = (Slowdown(start / factor, end / factor, by) for start, end, by in self.slowdowns)
+        return replace(self, stretches=tuple(stretches), slowdowns=tuple(slowdowns))
 
     def scaled(self, factor: float) -> Self:
         """Every rate multiplied by `factor`."""
@@ -111,7 +128,12 @@ class Scenario:
                 f"{self.name}: lasts {format_duration(self.duration)}, so nothing lies between "
                 f"{format_duration(first)} and {format_duration(last)}."
             )
-        return replace(self, stretches=stretches, repeats=False)
+        slowdowns = tuple(
+            Slowdown(max(start, first) - first, end - first, factor)
+            for start, end, factor in self.slowdowns
+            if start < last and end > first
+        )
+        return replace(self, stretches=stretches, repeats=False, slowdowns=slowdowns)
 
     @cached_property
     def _ends(self) -> list[float]:

@@ -1,5 +1,6 @@
 """Scenarios in TOML. This is a stored format: every key must keep its meaning for ever."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -8,11 +9,11 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from headrace.config import problems
-from headrace.config.fields import Duration, PositiveDuration, Section, Size, Whole
+from headrace.config.fields import Duration, PositiveDuration, Rate, Section, Size, Whole
 from headrace.config.sources import read_toml
 from headrace.core.errors import ConfigError
 from headrace.core.units import parse_rate
-from headrace.scenarios.model import MAX_BODY_BYTES, Mix, Scenario, Stretch
+from headrace.scenarios.model import MAX_BODY_BYTES, Mix, Scenario, Slowdown, Stretch
 
 RAMP_STEPS = 60
 MAX_PHASES = 1000
@@ -54,6 +55,16 @@ class Outage(Section):
     replay_factor: Annotated[float, Field(gt=1, le=10**6)] = 4.0
 
 
+class SlowPeriod(Section):
+    at: Duration
+    duration: PositiveDuration
+    factor: Annotated[float, Field(ge=0.01, le=1000)]
+
+
+class Dependency(Section):
+    capacity: Rate
+
+
 class SizeShare(Section):
     size: Annotated[Size, Field(le=MAX_BODY_BYTES)]
     share: _Share = 1.0
@@ -72,16 +83,24 @@ class ScenarioFile(Section):
     outages: tuple[Outage, ...] = ()
     sizes: tuple[SizeShare, ...] = ()
     handler_times: tuple[TimeShare, ...] = ()
+    slowdowns: tuple[SlowPeriod, ...] = ()
+    dependency: Dependency | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not 1 <= len(self.phases) <= MAX_PHASES:
             raise ConfigError(f"has {len(self.phases):,} [[phases]]; it needs from 1 to {MAX_PHASES:,}.")
-        if max(map(len, (self.bursts, self.outages, self.sizes, self.handler_times))) > MAX_EVENTS:
-            raise ConfigError(f"bursts, outages, sizes and handler_times have at most {MAX_EVENTS} each.")
+        events = self.bursts, self.outages, self.slowdowns, self.sizes, self.handler_times
+        if max(map(len, events)) > MAX_EVENTS:
+            raise ConfigError(
+                f"slowdowns, bursts, outages, sizes and handler_times have at most {MAX_EVENTS} each."
+            )
         end = sum(phase.duration for phase in self.phases)
         if any(outage.at >= end for outage in self.outages):
             raise ConfigError("an outage starts after the last phase has ended. Lower its `at`.")
+        end = max([end, *(burst.at + burst.duration for burst in self.bursts)])
+        if any(slowdown.at >= end for slowdown in self.slowdowns):
+            raise ConfigError("a slowdown starts after the last phase has ended. Lower its `at`.")
         return self
 
 
@@ -104,7 +123,9 @@ def read_scenario(path: Path, name: str, replay_factor: float | None) -> Scenari
         stretches = _hold(stretches, outage, replay_rate)
     sizes = _mix([(entry.size, entry.share) for entry in file.sizes])
     times = _mix([(entry.time, entry.share) for entry in file.handler_times])
-    return Scenario(name, tuple(stretches), file.repeats, sizes, times)
+    capacity = file.dependency.capacity if file.dependency else math.inf
+    slowdowns = tuple(Slowdown(slow.at, slow.at + slow.duration, slow.factor) for slow in file.slowdowns)
+    return Scenario(name, tuple(stretches), file.repeats, sizes, times, capacity, slowdowns)
 
 
 def _sum(layers: Sequence[Stretch]) -> list[Stretch]:

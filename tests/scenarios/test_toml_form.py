@@ -87,3 +87,15 @@ def test_the_docs_examples_load(tmp_path):
         (tmp_path / f"example.{kind}").write_text(text)
         totals.append(round(load(str(tmp_path / f"example.{kind}")).total))
     assert totals == [173_000, 63_000]
+
+
+def test_slowdowns_multiply_and_follow_a_scenario_that_is_cut_or_compressed(tmp_path):
+    path = tmp_path / "slow.toml"
+    path.write_text(
+        'phases = [{duration = "10m", rate = "5/s"}]\ndependency = {capacity = "600/min"}\n'
+        'slowdowns = [{at = "1m", duration = "2m", factor = 3}, {at = "2m", duration = "2m", factor = 2}]'
+    )
+    scenario = load(str(path))
+    assert scenario.dependency_capacity == 10
+    assert [scenario.slowdown_at(60 * minute) for minute in range(5)] == [1, 3, 6, 2, 1]
+    assert [scenario.between(120, 600).compressed(60).slowdown_at(at) for at in range(3)] == [6, 2, 1]

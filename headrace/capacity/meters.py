@@ -1,0 +1,100 @@
+"""The two estimates that the measured rule rests on: how fast messages arrive, and how long one takes."""
+
+import math
+from bisect import bisect_right
+
+from headrace.capacity.samples import Load
+
+QUICK_SECONDS = 1.5
+STEADY_SECONDS = 10.0
+LONGEST_STEADY_SECONDS = 60.0
+_SPANS = 3
+_FEWEST_FOR_A_RISE = 5  # messages in each quick span; fewer may come together by chance
+_ENOUGH_FOR_A_RATE = 10
+_HANDLER_MEMORY_SECONDS = 3.0
+_OVERHEAD_MEMORY_SECONDS = 1800.0
+_MOST_OVERHEAD_SECONDS = 0.25  # more than this is a stall, and more pods do not cure one
+
+
+class ArrivalMeter:
+    """Infers arrivals from the calls that ended and the growth of the queue, so a retry counts as one.
+
+    A rate counts only if it held through three spans of time in a row. A batch that arrives at once
+    touches two at most, so it is a backlog to clear and never a rate to keep up with.
+    """
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+        self._totals: list[float] = []
+        self._ended = 0.0
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._times) and self._times[-1] - self._times[0] >= _SPANS * QUICK_SECONDS
+
+    def add(self, time: float, ended: float, depth: float) -> None:
+        """`ended` calls since the last sample, and `depth` messages now waiting or running."""
+        self._ended += ended
+        self._times.append(time)
+        self._totals.append(self._ended + depth)
+        kept = _SPANS * LONGEST_STEADY_SECONDS
+        if time - self._times[0] > 2 * kept:
+            stale = bisect_right(self._times, time - kept) - 1
+            del self._times[:stale], self._totals[:stale]
+
+    def rate(self, per_pod: float) -> float:
+        """Arrivals per second. The slower a pod, the longer it takes to see a rate worth one."""
+        if not self.is_ready:
+            return 0.0
+        rise = min(self._counts(QUICK_SECONDS))
+        span = min(max(STEADY_SECONDS, _ENOUGH_FOR_A_RATE / per_pod), LONGEST_STEADY_SECONDS)
+        span = min(span, (self._times[-1] - self._times[0]) / _SPANS)
+        counts = self._counts(span)
+        least = max(0.0, min(counts))
+        # The least of three random counts is below their mean, by less than two standard deviations.
+        steady = min(sum(counts) / _SPANS, least + 2 * math.sqrt(least))
+        return max(0.0, steady / span, rise / QUICK_SECONDS if rise >= _FEWEST_FOR_A_RISE else 0.0)
+
+    def _counts(self, span: float) -> tuple[float, float, float]:
+        now = self._times[-1]
+        first, second, third = (self._total_at(now - back * span) for back in (3, 2, 1))
+        return second - first, third - second, self._totals[-1] - third
+
+    def _total_at(self, time: float) -> float:
+        times, totals = self._times, self._totals
+        after = max(1, bisect_right(times, time))
+        share = (time - times[after - 1]) / (times[after] - times[after - 1])
+        return totals[after - 1] + share * (totals[after] - totals[after - 1])
+
+
+class HandlerMeter:
+    """The mean time of recent calls, and the time for which a slot stands idle between two of them.
+
+    `seconds` is the configured time until a call has ended or outlasted it, and keeps its last value
+    while the fleet is idle. `overhead` is the worker's own cost and its round trip to the broker, which
+    can outweigh a very quick handler. It shows only while messages wait.
+    """
+
+    def __init__(self, configured: float) -> None:
+        self.seconds = configured
+        self.overhead = 0.0
+        self.is_measured = False
+        self._calls = self._work = 0.0
+
+    def add(self, elapsed: float, load: Load, *, is_flat_out: bool) -> None:
+        if not (load.calls_per_second or load.running):
+            return
+        kept = math.exp(-elapsed / max(_HANDLER_MEMORY_SECONDS, 2 * self.seconds))
+        self._calls = self._calls * kept + load.calls_per_second * elapsed
+        self._work = self._work * kept + load.work_per_second * elapsed
+        ended = self._work / self._calls if self._calls > 0 else self.seconds
+        # Calls that are still running can only raise the mean, and they do so long before they end.
+        count = self._calls + load.running
+        seconds = max(ended, (self._work + load.running_seconds) / count if count else 0.0, 1e-6)
+        self.is_measured = self.is_measured or self._calls > 0 or seconds > self.seconds
+        self.seconds = seconds
+        if is_flat_out and load.calls_per_second:
+            idle = max(0.0, load.slots - max(load.work_per_second, load.running)) / load.calls_per_second
+            self.overhead = self.overhead * kept + min(idle, _MOST_OVERHEAD_SECONDS) * (1 - kept)
+        else:
+            self.overhead *= math.exp(-elapsed / _OVERHEAD_MEMORY_SECONDS)

@@ -1,0 +1,158 @@
+"""The measured rule: how many pods a queue's work needs. The scaler and the planner both call it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from headrace.capacity.meters import ArrivalMeter, HandlerMeter
+from headrace.capacity.samples import Load, Sample
+from headrace.capacity.saturation import LevelMeter, Saturation
+from headrace.capacity.scaling import SYNC_SECONDS, RuleSettings
+
+STALE_SECONDS = 20
+_STANDING_SHARE = 0.25  # of max_wait; a backlog that short asks for no pods
+_CATCH_UP_SHARE = 0.75  # of the time that is left when new pods start
+_AT_LIMIT = 0.9
+
+Number = TypeVar("Number", float, Any)
+
+
+class Answer(NamedTuple):
+    """`replicas` is a fraction, which the HPA rounds up. A `blind` answer must not shrink a fleet."""
+
+    replicas: float
+    handler_seconds: float
+    saturated: bool
+    reason: str
+    blind: bool = False
+
+
+def pods_needed(
+    settings: RuleSettings,
+    utilization: Number,
+    *,
+    arrivals: Number,
+    waiting: Number,
+    running: Number,
+    pods: Number,
+    per_pod: Number,
+    slots: Number,
+    larger: Callable[[Any, Any], Any] = max,
+    smaller: Callable[[Any, Any], Any] = min,
+) -> Any:
+    """Enough to keep up, and to clear in time the backlog that new pods will find.
+
+    With numpy's `maximum` and `minimum`, it answers for whole arrays of fleets.
+    """
+    start = settings.startup_time
+    standing = arrivals * (settings.max_wait * _STANDING_SHARE)
+    expected = waiting + larger(0.0, arrivals - pods * per_pod) * start
+    catch_up = max(SYNC_SECONDS + start, (settings.max_wait - start - SYNC_SECONDS) * _CATCH_UP_SHARE)
+    needed = (arrivals / utilization + larger(0.0, expected - standing) / catch_up) / per_pod
+    # A slow handler's backlog needs one slot a message at most.
+    needed = smaller(needed, (waiting + running + arrivals * (start + SYNC_SECONDS)) / slots / utilization)
+    # Shrinking with the backlog would leave its last messages late.
+    return larger(needed, larger(pods * (waiting > standing), running / slots * (waiting < 1)))
+
+
+class Rule:
+    """One queue's rule. Give `observe` a sample every `SAMPLE_SECONDS`, and call `answer` at any time.
+
+    It remembers a few minutes and may be made anew at any moment: until it has seen enough, it does not
+    shrink the fleet.
+    """
+
+    def __init__(self, settings: RuleSettings) -> None:
+        self._settings = settings
+        self._handler = HandlerMeter(settings.handler_time)
+        self._arrivals = ArrivalMeter()
+        self._levels = LevelMeter()
+        self._saturation = Saturation(settings.max_replicas)
+        self._slots = settings.slots
+        self._last = Sample(-math.inf, None, 0, None)
+
+    def observe(self, sample: Sample) -> None:
+        last, elapsed = self._last, sample.time - self._last.time
+        if elapsed <= 0 or sample.waiting is None:
+            return
+        if elapsed > STALE_SECONDS or _is_unreported(sample) != _is_unreported(last):
+            self._arrivals, self._levels, elapsed = ArrivalMeter(), LevelMeter(), 0.0
+        self._last, load = sample, self._load(sample)
+        depth = sample.waiting + load.buffered + load.running
+        self._arrivals.add(sample.time, load.calls_per_second * elapsed, depth)
+        is_flat_out = bool(sample.waiting and last.waiting) and not self._is_rate_limited(sample, load)
+        if sample.load and sample.pods and not sample.paused:
+            self._slots = load.slots / sample.pods or self._slots
+            self._handler.add(elapsed, load, is_flat_out=is_flat_out)
+            if is_flat_out:
+                seconds = self._handler.seconds
+                if level := self._levels.add(elapsed, sample.pods, load.calls_per_second, seconds):
+                    self._saturation.add(sample.time, level)
+                return
+        if last.waiting:  # what was learned of the dependency holds only as long as the backlog
+            self._levels, self._saturation = LevelMeter(), Saturation(self._settings.max_replicas)
+
+    def answer(self, now: float) -> Answer:
+        blind = now - self._last.time > STALE_SECONDS
+        holding = self._last.pods, "The queue's depth cannot be read, so the fleet holds."
+        replicas, reason = holding if blind else self._decide(self._last)
+        saturated = self._saturation.is_saturated and not blind
+        return Answer(round(replicas, 3), self._handler.seconds, saturated, reason, blind)
+
+    def _decide(self, sample: Sample) -> tuple[float, str]:
+        settings, load, per_pod = self._settings, self._load(sample), self._per_pod
+        if sample.paused:
+            return sample.pods, "The workers are paused, so more pods would not help and the fleet holds."
+        waiting, arrivals = (sample.waiting or 0) + load.buffered, self._arrivals.rate(per_pod)
+        needed = pods_needed(
+            settings,
+            settings.utilization,
+            arrivals=arrivals,
+            waiting=waiting,
+            running=load.running,
+            pods=sample.pods,
+            per_pod=per_pod,
+            slots=self._slots,
+        )
+        source = "measured" if self._handler.is_measured else "handler_time"
+        seen = (
+            f"{arrivals:,.1f}/s arrive, {waiting:,.0f} wait and a pod handles {per_pod:,.4g}/s "
+            f"({self._handler.seconds * 1000:,.1f}ms a call, {source})"
+        )
+        replicas, conclusion = self._bounded(sample, max(needed, 0.001 if waiting else 0.0))
+        return replicas, f"{seen}, {conclusion}."
+
+    def _bounded(self, sample: Sample, needed: float) -> tuple[float, str]:
+        settings, saturation = self._settings, self._saturation
+        if needed < sample.pods and _is_unreported(sample):
+            return sample.pods, "but no worker reports, so the fleet holds"
+        if needed < sample.pods and not self._arrivals.is_ready:
+            return sample.pods, "but measuring has only just begun, so the fleet holds"
+        most = settings.fleet_rate_limit / self._per_pod / settings.utilization
+        if needed <= min(most, saturation.limit, settings.max_replicas):
+            return needed, f"so the work needs {needed:,.1f} pods"
+        if saturation.limit <= min(most, settings.max_replicas):
+            if saturation.is_saturated:
+                why = f"the dependency is saturated at {saturation.throughput:,.4g}/s"
+            else:
+                why = "it has yet to show that more pods help"
+            return saturation.limit, f"but {why}, so the fleet is held to {saturation.limit:,.0f}"
+        if most < settings.max_replicas:
+            return most, f"but more than {most:,.1f} pods would only wait for fleet_rate_limit"
+        return settings.max_replicas, f"so the work needs {needed:,.1f} pods, which is over the ceiling"
+
+    @property
+    def _per_pod(self) -> float:
+        return min(self._slots / (self._handler.seconds + self._handler.overhead), self._settings.rate_limit)
+
+    def _load(self, sample: Sample) -> Load:
+        """Pods that do not report are taken to work flat out while messages wait."""
+        return sample.load or Load(calls_per_second=sample.pods * self._per_pod if sample.waiting else 0.0)
+
+    def _is_rate_limited(self, sample: Sample, load: Load) -> bool:
+        limit = min(self._settings.fleet_rate_limit, self._settings.rate_limit * max(1, sample.pods))
+        return load.calls_per_second >= _AT_LIMIT * limit
+
+
+def _is_unreported(sample: Sample) -> bool:
+    return sample.load is None and sample.pods > 0
