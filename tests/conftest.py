@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from headrace.local.broker import LocalBroker
 from headrace.local.node import VERSION
 from headrace.local.sources import throwaway_broker
+from tests.support.users import User
 from tests.support.vhost import VirtualHost
 
 settings.register_profile(
@@ -52,6 +53,20 @@ def vhost(broker):
     fresh = VirtualHost(broker)
     yield fresh
     fresh.delete()
+
+
+@pytest.fixture
+def make_user(vhost):
+    """Makes users of the `vhost` who are not administrators."""
+    users = []
+
+    def make(**options):
+        users.append(User(vhost, **options))
+        return users[-1]
+
+    yield make
+    for user in users:
+        vhost.api(f"users/{user.name}", "DELETE")
 
 
 @pytest.fixture

@@ -1,16 +1,15 @@
 """One plain connection to one node. It never reconnects: what is lost stays lost."""
 
 import asyncio
-import socket
-import ssl
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiormq
-from yarl import URL
 
 from headrace.amqp.channel import CALL_TIMEOUT, CLOSE_TIMEOUT, Channel, answer, describe
-from headrace.amqp.errors import Closed
+from headrace.amqp.endpoints import Endpoint
+from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.amqp.reader import Sink
 from headrace.amqp.transport import Socket
 from headrace.core.errors import BrokerError
@@ -18,28 +17,59 @@ from headrace.core.errors import BrokerError
 C = TypeVar("C", bound=Channel)
 
 _FRAME_MAX = 131_072  # if the broker sets no limit
+_FOR_EVER = 365 * 86_400.0
+
+
+class _Negotiating(aiormq.Connection):
+    """aiormq's handshake, which agrees to whatever limits the broker offers, with the endpoint's own."""
+
+    endpoint: Endpoint
+    refuse: Callable[[Closed], None]
+
+    def _credentials_class(self, start_frame: aiormq.spec.Connection.Start) -> Any:
+        try:
+            return super()._credentials_class(start_frame)
+        except aiormq.AuthenticationError:
+            # Said before aiormq closes the socket, which would otherwise be taken for the cause.
+            self.refuse(Closed(f"it offers only {start_frame.mechanisms}", ACCESS_REFUSED))
+            raise
+
+    async def _rpc(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        reply = await super()._rpc(*arguments, **options)
+        if isinstance(reply, aiormq.spec.Connection.Tune):
+            reply.channel_max = _lower(reply.channel_max, self.endpoint.channel_max)
+            reply.frame_max = _lower(reply.frame_max, self.endpoint.frame_max)
+        return reply
+
+
+def _lower(*limits: int) -> int:
+    """In AMQP a limit of 0 means none."""
+    return min(filter(None, limits), default=0)
 
 
 class Connection:
-    def __init__(self, url: URL, tls: ssl.SSLContext | None, purpose: str) -> None:
-        self.address = f"{url.host}:{url.port}"
+    """Opens channels, and tells each of them when the connection is gone."""
+
+    def __init__(self, endpoint: Endpoint, purpose: str) -> None:
+        self.address = endpoint.address
+        self._endpoint = endpoint
         self.closed: asyncio.Future[Closed] = asyncio.get_running_loop().create_future()
         self._channels: dict[int, Channel] = {}
         self._sinks: dict[int, Sink] = {0: self}
+        tls = endpoint.tls_context() if endpoint.tls else None
         self._socket = Socket(self._sinks, lambda reason: self._mark_closed(Closed(reason)), tls)
-        self._inner = aiormq.Connection(
-            url,
-            transport_factory=self._socket,
-            client_properties={"product": "Headrace", "connection_name": f"{socket.gethostname()} {purpose}"},
+        self._inner = _Negotiating(
+            endpoint.url, transport_factory=self._socket, client_properties=endpoint.introduction(purpose)
         )
+        self._inner.endpoint, self._inner.refuse = endpoint, self._mark_closed
 
     @property
     def is_open(self) -> bool:
         return not self.closed.done()
 
-    async def open(self, timeout: float) -> None:
+    async def open(self) -> None:
         try:
-            await answer(self._inner.connect(), self.closed, timeout)
+            await answer(self._inner.connect(), self.closed, self._endpoint.connect_timeout)
         except BaseException:
             self._socket.abort()
             raise
@@ -53,6 +83,10 @@ class Connection:
         channel = kind(inner, self._socket, self._inner.connection_tune.frame_max or _FRAME_MAX)
         self._sinks[channel.number] = self._channels[channel.number] = channel
         return channel
+
+    async def update_secret(self, secret: str) -> None:
+        """A broker that refuses it closes the connection. In an alarm, its answer can take any time."""
+        await answer(self._inner.update_secret(secret, reason="rotated"), self.closed, _FOR_EVER)
 
     async def close(self) -> None:
         """Close the channels first: closing only the connection discards acks that are on their way."""
@@ -74,7 +108,8 @@ class Connection:
 
     def _mark_closed(self, reason: Closed) -> None:
         if self.is_open:
-            if self._socket.stream.handshaken and self._inner.is_connection_was_stuck:
+            beating = self._socket.stream.handshaken and self._endpoint.heartbeat
+            if beating and self._inner.is_connection_was_stuck:
                 reason = Closed("no heartbeats")
             self.closed.set_result(reason)
             for channel in self._channels.values():

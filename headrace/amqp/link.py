@@ -1,37 +1,34 @@
 """A connection on demand, to whichever of the broker's nodes answers."""
 
 import asyncio
-import random
-import ssl
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Self
 
-from yarl import URL
-
 from headrace.amqp.connection import C, Connection
-from headrace.amqp.errors import ACCESS_REFUSED, NOT_ALLOWED, Closed
+from headrace.amqp.endpoints import Endpoint, Endpoints
+from headrace.amqp.errors import Closed
 from headrace.config.broker import BrokerConfig
-from headrace.core.errors import BrokerError, ConfigError
 from headrace.core.tasks import abandonable
 from headrace.telemetry import metrics
 
+log = logging.getLogger("headrace")
 
-class LoginRefused(BrokerError, ConfigError):
-    """The user, password, virtual host or certificate is wrong."""
+SECRET_POLL_SECONDS = 2.0
 
 
 class Link:
     """Each call for a channel tries every node once if need be. Callers decide when to try again."""
 
     def __init__(self, broker: BrokerConfig, purpose: str) -> None:
-        self._broker = broker
+        self.broker = broker
         self._purpose = purpose
-        self._nodes = node_urls(broker)
-        random.shuffle(self._nodes)  # spreads a fleet over the cluster
+        self._endpoints = Endpoints(broker)
         self._closed = False
         self._connection: Connection | None = None
         self._connecting: asyncio.Task[Connection] | None = None
+        self._renewing: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         self._closed = False
@@ -62,63 +59,30 @@ class Link:
 
     async def close(self) -> None:
         self._closed = True
-        if self._connecting:
-            self._connecting.cancel()
+        for task in (self._connecting, self._renewing):
+            if task:
+                task.cancel()
         if self._connection:
             await self._connection.close()
 
     async def _connect(self) -> Connection:
-        failures = []
-        for _ in self._nodes:
-            url = self._nodes.pop(0)
-            self._nodes.append(url)  # the node that is lost next is tried last
-            connection = Connection(
-                url, tls_context(self._broker) if url.scheme == "amqps" else None, self._purpose
-            )
-            try:
-                await connection.open(self._broker.connect_timeout)
-            except Closed as error:
-                self._raise_if_refused(url, error)
-                failures.append(f"{connection.address} ({error})")
-                continue
-            if self._connection:
-                metrics.RECONNECTS.inc()
-            self._connection = connection
-            return connection
-        raise BrokerError(
-            f"Cannot reach the broker at {', '.join(failures)}. Check broker.url (HEADRACE_BROKER__URL); "
-            "`headrace broker` starts a local one."
-        )
+        connection = await self._endpoints.connect(self._open)
+        if self._connection:
+            metrics.RECONNECTS.inc()
+        self._connection = connection
+        return connection
 
-    def _raise_if_refused(self, url: URL, error: Closed) -> None:
-        where = f"The broker at {url.host}:{url.port} refused"
-        if error.code == ACCESS_REFUSED:
-            raise LoginRefused(
-                f"{where} the login of {url.user!r}. Check the user and password in broker.url."
-            )
-        if error.code == NOT_ALLOWED:
-            raise LoginRefused(f"{where} virtual host {self._broker.vhost!r}: {error}. Check broker.url.")
+    async def _open(self, endpoint: Endpoint) -> Connection:
+        connection = Connection(endpoint, self._purpose)
+        await connection.open()
+        if self.broker.url_file or self.broker.password_file:
+            self._renewing = abandonable(self._renew_secret(connection, endpoint))
+        return connection
 
-
-def node_urls(broker: BrokerConfig) -> list[URL]:
-    """Each node's URL, complete with port, login and heartbeat."""
-    urls = []
-    for node in broker.nodes:
-        url = URL(node)
-        password = broker.password.get_secret_value() if broker.password else url.password
-        url = url.with_user(broker.username or url.user or "guest").with_password(password or "guest")
-        url = url.with_port(url.port or (5671 if url.scheme == "amqps" else 5672))
-        urls.append(url.update_query(heartbeat=int(broker.heartbeat)))
-    return urls
-
-
-def tls_context(broker: BrokerConfig) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=broker.ca_file)
-        if broker.cert_file:
-            context.load_cert_chain(broker.cert_file, broker.key_file, password="")
-    except OSError as error:
-        raise LoginRefused(
-            f"broker.ca_file, cert_file or key_file is not an unencrypted PEM file of its kind: {error}."
-        ) from None
-    return context
+    async def _renew_secret(self, connection: Connection, endpoint: Endpoint) -> None:
+        """The broker ends a connection whose token has expired, unless it was given the next one."""
+        sent = endpoint.password
+        while not (await asyncio.wait([connection.closed], timeout=SECRET_POLL_SECONDS))[0]:
+            if (secret := self._endpoints.secret_for(endpoint)) != sent:
+                await connection.update_secret(sent := secret)
+                log.info("Sent the changed secret on the %s connection", self._purpose)

@@ -1,12 +1,12 @@
 """`[broker]`: where RabbitMQ is and how to log in."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from pydantic import BeforeValidator, FilePath, SecretStr, field_validator, model_validator
 
+from headrace.config import broker_urls
 from headrace.config.fields import Duration, PositiveDuration, Section
 from headrace.core.errors import ConfigError
 
@@ -28,24 +28,29 @@ def check_url(url: str, schemes: tuple[str, ...], example: str) -> None:
 class BrokerConfig(Section):
     url: Annotated[SecretStr, _Joined] = SecretStr("amqp://guest:guest@localhost/")
     """The broker, as `amqp://` or `amqps://USER:PASSWORD@HOST:PORT/VHOST`. For a cluster, a list of
-    nodes, or their URLs separated by commas."""
+    nodes, or their URLs separated by commas or semicolons. It takes
+    [query parameters](brokers.md#connecting)."""
     url_file: Path | None = None
-    """A file that holds `url`."""
+    """A file that holds `url`. It is read again at each connection."""
     username: str | None = None
     """Replaces the user in `url`."""
     password: SecretStr | None = None
     """Replaces the password in `url`, and needs no escaping."""
     password_file: Path | None = None
-    """A file that holds `password`."""
+    """A file that holds `password` or a token. It is read again at each connection, and a change is sent
+    on open connections too."""
     ca_file: FilePath | None = None
     """PEM certificates to trust for `amqps://`, instead of the system's."""
     cert_file: FilePath | None = None
     """A PEM client certificate."""
     key_file: FilePath | None = None
     """The key of `cert_file`, if that does not hold it."""
+    strict_certificates: bool = True
+    """`false` accepts a certificate that only the stricter checks of Python 3.13 and later refuse. Its
+    signature, dates and name are still verified."""
     management_url: str | None = None
-    """The management API, which alone knows unacked counts and other people's queue arguments. With
-    the broker on a standard port, this is its host on 15672 (15671 with TLS)."""
+    """The management API, which alone knows policies, unacked counts and other people's queue arguments.
+    With the broker on a standard port, this is its host on 15672 (15671 with TLS)."""
     heartbeat: PositiveDuration = 15.0
     """A silent broker is given up after about three times this."""
     connect_timeout: PositiveDuration = 10.0
@@ -58,17 +63,29 @@ class BrokerConfig(Section):
     @property
     def nodes(self) -> list[str]:
         """One URL per node. They hold passwords."""
-        return _split(self.url)
+        return broker_urls.split(self.url.get_secret_value())
+
+    @property
+    def completed_nodes(self) -> list[SplitResult]:
+        """The nodes, each with whatever it leaves to the others."""
+        return broker_urls.completed(self.nodes)
 
     @property
     def vhost(self) -> str:
-        return unquote(urlsplit(self.nodes[0]).path[1:]) or "/"
+        return broker_urls.vhost_of(self.completed_nodes[0])
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"broker.url: {each}" for each in dict.fromkeys(broker_urls.remarks(self.completed_nodes))]
 
     @field_validator("url")
     @classmethod
     def _check_nodes(cls, url: SecretStr) -> SecretStr:
-        for node in _split(url):
-            check_url(node, ("amqp", "amqps"), "amqp://user:password@host:5672/vhost")
+        urls = broker_urls.split(url.get_secret_value())
+        for each in urls:
+            check_url(each, broker_urls.SCHEMES, "amqp://user:password@host:5672/vhost")
+        for node in broker_urls.completed(urls):
+            broker_urls.parameters(node)
         return url
 
     @field_validator("management_url")
@@ -91,13 +108,9 @@ class BrokerConfig(Section):
     def _check_tls(self) -> Self:
         if self.key_file and not self.cert_file:
             raise ConfigError("key_file needs cert_file.")
-        plain = any(urlsplit(node).scheme == "amqp" for node in self.nodes)
+        plain = any(urlsplit(node).scheme != "amqps" for node in self.nodes)
         if plain and (self.ca_file or self.cert_file):
             raise ConfigError(
                 "certificates are set, but url is amqp://, which is not encrypted. Use amqps://."
             )
         return self
-
-
-def _split(url: SecretStr) -> list[str]:
-    return re.split(r"[,\s]\s*(?=amqps?://)", url.get_secret_value().strip(), flags=re.IGNORECASE)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    ValidationError,
     model_validator,
 )
 
@@ -86,6 +87,24 @@ class Section(BaseModel):
         hide_input_in_errors=True,
         defer_build=True,
     )
+
+    def reread(self) -> Self:
+        """This section with its secret files as they are now.
+
+        Raises `ConfigError` if one is missing, empty or malformed, as it can be while it is rewritten.
+        """
+        given = {key: getattr(self, key) for key in self.model_fields_set}
+        keys = [key for key in given if given.get(f"{key}_file")]
+        if not keys:
+            return self
+        files = " or ".join(str(given[f"{key}_file"]) for key in keys)
+        try:
+            fresh = self.model_validate(given)
+        except ValidationError:
+            raise ConfigError(f"{files} cannot be read, or is malformed.") from None
+        if not all(getattr(fresh, key) for key in keys):
+            raise ConfigError(f"{files} is empty.")
+        return fresh
 
     @model_validator(mode="before")
     @classmethod

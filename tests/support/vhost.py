@@ -43,5 +43,10 @@ class VirtualHost:
         """What the management API says of a queue; empty if it is missing. Its counts lag, so poll."""
         return self.api(f"queues/{self.name}/{name}") or {}
 
+    def policy(self, pattern, definition, name="house", kind="policies", **more):
+        """Set a policy, or with `kind` "operator-policies" an operator's."""
+        body = {"pattern": pattern, "definition": definition, "apply-to": "queues", **more}
+        self.api(f"{kind}/{{vhost}}/{name}", "PUT", body)
+
     def delete(self):
         self.broker.api(f"vhosts/{self.name}", "DELETE")
