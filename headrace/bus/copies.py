@@ -36,6 +36,10 @@ def fresh_copy(message: Message, add: Mapping[str, object] | None = None) -> byt
     return for_copy(raw_of(message).properties, message.routing_key, own, drop=_NOT_COPIED)
 
 
+def store_topology(name: str) -> Topology:
+    return Topology(queues=((name, _ARGUMENTS),))
+
+
 class Store:
     """A queue of the bus's own. It is declared again if someone deletes it."""
 
@@ -47,7 +51,7 @@ class Store:
         self._outage = Outage()
 
     async def declare(self) -> None:
-        await declare(self._link, Topology(queues=((self.name, _ARGUMENTS),)))
+        await declare(self._link, store_topology(self.name))
 
     async def put(self, properties: bytes, body: bytes) -> None:
         """It tries until cancelled: failing the event would copy it to its other targets again."""

@@ -102,7 +102,7 @@ class _Router:
     async def connected(self) -> AsyncIterator[None]:
         config, intake = self._config, self._intake
         timeout = config.queue(intake).timeout
-        prefetch = size_queues(config, [intake], pod_resources(config))[intake].prefetch
+        prefetch = size_queues(config, [intake], pod_resources(config, [intake]))[intake].prefetch
         # Held copies take at most as much memory again as the intake may.
         each = max(1, min(_MOST_FORWARDING, prefetch.memory_cap // len(config.bus.targets)))
         # An alarm blocks a connection that has published, acks included. So held copies come on another.

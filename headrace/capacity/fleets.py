@@ -57,16 +57,21 @@ def uses_jobs(config: Config) -> bool:
     return "jobs" in config.model_fields_set
 
 
+def chosen_queues(config: Config, only: Sequence[str]) -> list[str]:
+    """The queues named, or else all in the config."""
+    if not (chosen := list(dict.fromkeys(only)) or consumed_queues(config)):
+        raise ConfigError("No queues. Add a [queues.NAME] table to headrace.toml, or pass --queue NAME.")
+    return chosen
+
+
 def plan_fleets(config: Config, only: Sequence[str] = ()) -> list[Fleet]:
     """A fleet for each queue named, or else for each in the config."""
     known = consumed_queues(config)
-    if not only and not known:
-        raise ConfigError("No queues. Add a [queues.NAME] table to headrace.toml, or pass --queue NAME.")
-    return [_plan(config, queue, known) for queue in dict.fromkeys(only or known)]
+    return [_plan(config, queue, known) for queue in chosen_queues(config, only)]
 
 
 def _plan(config: Config, queue: str, known: list[str]) -> Fleet:
-    settings, pod = config.queue(queue), planned_pod(config)
+    settings, pod = config.queue(queue), planned_pod(config, queue)
     sizing = size_queues(config, [queue], pod)[queue]
     scaling = derive_scaling(queue, settings, sizing, pod.cpus)
     warnings = [*sizing.prefetch.warnings, *scaling.warnings]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.capacity.cgroup import Resources
-from headrace.capacity.sizing import Sizing
+from headrace.capacity.sizing import Sizing, stated_over
 from headrace.config import Config
 from headrace.config.problems import dotted
 from headrace.config.queue import QueueConfig
@@ -49,7 +49,7 @@ class Scaling:
 
     throughput: float
     depth_target: int
-    rate_target: float
+    rate_target: float | None  # None without the arrivals trigger
     safety_target: int
     min_replicas: int
     max_replicas: int
@@ -76,11 +76,10 @@ class Scaling:
         }
 
 
-def planned_pod(config: Config) -> Resources:
-    """`[pod]`, completed with defaults: the cgroup here says nothing about a pod elsewhere."""
-    cpus, memory = config.pod.cpus, config.pod.memory
-    sources = ("[pod]" if given else "the default; set it in [pod]" for given in (cpus, memory))
-    return Resources(cpus or DEFAULT_CPUS, memory or DEFAULT_MEMORY, *sources)
+def planned_pod(config: Config, queue: str | None = None) -> Resources:
+    """The queue's pod, completed with defaults: the cgroup here says nothing about a pod elsewhere."""
+    default = "the default; set it in [pod]"
+    return stated_over(Resources(DEFAULT_CPUS, DEFAULT_MEMORY, default, default), config, queue)
 
 
 def derive_scaling(name: str, queue: QueueConfig, sizing: Sizing, cpus: float) -> Scaling:
@@ -165,7 +164,9 @@ def _safety_target(queue: QueueConfig, sizing: Sizing, throughput: float) -> tup
     )
 
 
-def _rate_target(queue: QueueConfig, throughput: float) -> tuple[float, str]:
+def _rate_target(queue: QueueConfig, throughput: float) -> tuple[float | None, str]:
+    if not queue.scaling.arrivals_trigger:
+        return None, "arrivals_trigger is false, so only the backlog asks for pods."
     share = queue.scaling.target_utilization
     target = round(throughput * share, 3)  # Kubernetes keeps thousandths
     if target < (least := 1 / RATE_WINDOW_SECONDS):
@@ -220,6 +221,7 @@ def _pace(queue: QueueConfig, ceiling: int) -> dict[str, tuple[int, str]]:
     if settings.scale_up_step:
         step, origin = settings.scale_up_step, "scale_up_step"
     window = math.ceil(settings.scale_down_after)
+    fallback = "fallback_replicas" if settings.fallback_replicas else "a quarter of the most pods"
     return {
         "scale_up_step": (step, f"Every {SYNC_SECONDS}s the fleet may double or add {step:,} ({origin})."),
         "scale_down_after": (
@@ -228,9 +230,9 @@ def _pace(queue: QueueConfig, ceiling: int) -> dict[str, tuple[int, str]]:
             f"then {leaving} may go every {SYNC_SECONDS}s.",
         ),
         "fallback_replicas": (
-            max(settings.min_replicas, quarter),
-            "While the broker's statistics cannot be read, run a quarter of the most pods, "
-            "or the minimum or the current count if that is more.",
+            max(settings.min_replicas, min(ceiling, settings.fallback_replicas or quarter)),
+            f"Once the queue has been unreadable for {format_duration(settings.fallback_after)} "
+            f"(fallback_after), run {fallback}, or the minimum or the current count if that is more.",
         ),
     }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from headrace.capacity.cgroup import Resources, resources
 from headrace.config import Config
+from headrace.config.problems import dotted
 from headrace.config.queue import QueueConfig
 from headrace.core.units import format_duration
 from headrace.prefetch_calc.formula import Prefetch, calculate, memory_budget, share_budget
@@ -24,9 +25,27 @@ class Sizing:
     grace_seconds: int
 
 
-def pod_resources(config: Config) -> Resources:
-    """`[pod]`, completed from the cgroup."""
-    return resources(config.pod.cpus, config.pod.memory, given_by="[pod]")
+def pod_resources(config: Config, queues: Iterable[str] = ()) -> Resources:
+    """The pod of a worker that serves `queues`, completed from the cgroup.
+
+    Their own pod size applies if they all have the same. Otherwise the worker is sized by `[pod]`.
+    """
+    by_pod = {config.pod_of(queue): queue for queue in queues}
+    queue = next(iter(by_pod.values())) if len(by_pod) == 1 else None
+    return stated_over(resources(config.pod.cpus, config.pod.memory, given_by="[pod]"), config, queue)
+
+
+def stated_over(pod: Resources, config: Config, queue: str | None) -> Resources:
+    """`pod`, with what `[pod]` states put over it, and then what the queue's own table states."""
+    tables = {"[pod]": config.pod}
+    if queue is not None:
+        tables[f"[{dotted(('queues', queue, 'pod'))}]"] = config.queue(queue).pod
+    for source, stated in tables.items():
+        if stated.cpus:
+            pod = replace(pod, cpus=stated.cpus, cpus_source=source)
+        if stated.memory:
+            pod = replace(pod, memory=stated.memory, memory_source=source)
+    return pod
 
 
 def size_queues(config: Config, names: Iterable[str], pod: Resources) -> dict[str, Sizing]:

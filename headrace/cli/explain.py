@@ -17,7 +17,7 @@ from headrace.core.units import format_duration, format_rate, format_size
 class _Step(NamedTuple):
     key: str
     label: str
-    value: float
+    value: float | None
     shown: str
     reason: str
 
@@ -113,4 +113,4 @@ def _scaling_steps(fleet: Fleet) -> Iterator[_Step]:
     for field, label, show in fields:
         value = getattr(fleet.scaling, field)
         key = f"{field}_seconds" if show is format_duration else field
-        yield _Step(key, label, value, show(value), fleet.scaling.reasons[field])
+        yield _Step(key, label, value, "off" if value is None else show(value), fleet.scaling.reasons[field])

@@ -22,6 +22,7 @@ COMMANDS = {
     "k8s": "Write Kubernetes manifests.",
     "dashboards": "Write Grafana dashboards and Prometheus alerts.",
     "check": "Find autoscaling traps in any manifests.",
+    "declare": "Declare every queue and binding, and exit.",
     "status": "Count each queue's messages and consumers.",
     "dlq": "List, show, redrive or purge dead letters.",
     "bus": "Check, compare and run event rules.",
@@ -58,6 +59,8 @@ def _load(name: str) -> click.Command | None:  # noqa: C901
             from headrace.cli.dashboards import command
         case "check":
             from headrace.cli.check import command
+        case "declare":
+            from headrace.cli.declare import command
         case "status":
             from headrace.cli.status import command
         case "dlq":

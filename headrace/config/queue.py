@@ -6,6 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from headrace.config.fields import AnyCase, Count, Listed, Name, PositiveDuration, Rate, Section, Size
+from headrace.config.k8s import K8sConfig
+from headrace.config.process import PodConfig
 from headrace.config.scaling import ScalingConfig
 from headrace.core.errors import ConfigError
 from headrace.core.units import format_duration, format_size
@@ -75,6 +77,10 @@ class QueueConfig(Section):
     """Stop consuming while most calls fail. An empty table turns it on with the defaults."""
     scaling: ScalingConfig = Field(default_factory=ScalingConfig)
     """How the fleet grows and shrinks."""
+    pod: PodConfig = Field(default_factory=PodConfig)
+    """The size of this queue's pods, where it differs from `[pod]`."""
+    k8s: K8sConfig = Field(default_factory=K8sConfig)
+    """This queue's own `[k8s]` settings. Tables are merged by key, and other values are replaced."""
 
     @property
     def longest_hold(self) -> float:

@@ -12,6 +12,7 @@ from headrace.config.broker import BrokerConfig
 from headrace.config.bus import BusConfig
 from headrace.config.fields import QueueName, Section, check_queue_name, is_companion
 from headrace.config.jobs import JobsConfig
+from headrace.config.k8s import K8sConfig
 from headrace.config.process import LogConfig, MetricsConfig, PodConfig, RedisConfig, TracingConfig
 from headrace.config.queue import QueueConfig
 from headrace.core.errors import ConfigError
@@ -28,6 +29,7 @@ class Config(Section):
     tracing: TracingConfig = Field(default_factory=TracingConfig)
     redis: RedisConfig = Field(default_factory=RedisConfig)
     jobs: JobsConfig = Field(default_factory=JobsConfig)
+    k8s: K8sConfig = Field(default_factory=K8sConfig)
     queues: dict[QueueName, QueueConfig] = Field(default_factory=dict)
     bus: BusConfig = Field(default_factory=BusConfig)
 
@@ -53,6 +55,11 @@ class Config(Section):
     def queue(self, name: str) -> QueueConfig:
         """The settings of a queue: the defaults, if it has no table."""
         return self.queues.get(check_queue_name(name)) or QueueConfig()
+
+    def pod_of(self, queue: str) -> PodConfig:
+        """The size of a pod that serves only this queue: `[queues.NAME.pod]` over `[pod]`."""
+        own = self.queue(queue).pod
+        return self.pod.model_copy(update={key: value for key, value in own if value is not None})
 
     @model_validator(mode="after")
     def _check_relations(self) -> Self:

@@ -38,6 +38,13 @@ class ScalingConfig(Section):
     quarter of the most pods, and at least 4; in measured mode it is the most pods."""
     scale_down_after: Annotated[Duration, Field(le=3600)] = 300.0
     """How long demand must stay low before pods are removed."""
+    arrivals_trigger: bool = True
+    """`false` scales on the backlog alone, which suits long jobs that arrive a few at a time."""
+    fallback_replicas: Annotated[Count, Field(le=MAX_REPLICAS)] | None = None
+    """The fewest pods while KEDA cannot read the queue. Left out, it is a quarter of the most pods."""
+    fallback_after: Annotated[PositiveDuration, Field(le=86_400)] = 600.0
+    """How long KEDA must fail to read the queue before the fallback begins. A queue that is not yet
+    declared counts, so keep this longer than a first image pull."""
 
     @model_validator(mode="before")
     @classmethod
@@ -52,5 +59,10 @@ class ScalingConfig(Section):
         if self.min_replicas > self.max_replicas:
             raise ConfigError(
                 f"min_replicas ({self.min_replicas}) is more than max_replicas ({self.max_replicas})."
+            )
+        if (self.fallback_replicas or 0) > self.max_replicas:
+            raise ConfigError(
+                f"fallback_replicas ({self.fallback_replicas}) is more than "
+                f"max_replicas ({self.max_replicas})."
             )
         return self

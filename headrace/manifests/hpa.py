@@ -26,10 +26,9 @@ def thousandths(number: float) -> str:
 
 def autoscaler(fleet: Fleet, site: Site) -> Object:
     name, scaling, why = site.name_of(fleet), fleet.scaling, fleet.scaling.reasons
-    targets = {
-        "backlog": Because(str(scaling.depth_target), why["depth_target"]),
-        "arrivals": Because(thousandths(scaling.rate_target), why["rate_target"]),
-    }
+    targets = {"backlog": Because(str(scaling.depth_target), why["depth_target"])}
+    if scaling.rate_target:
+        targets["arrivals"] = Because(thousandths(scaling.rate_target), why["rate_target"])
     floor = why["min_replicas"] if scaling.min_replicas else "A plain HPA cannot scale to zero."
     spec = {
         "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": name},

@@ -1,17 +1,20 @@
 """KEDA's ScaledObject for a queue, and the TriggerAuthentication that they share."""
 
+import math
 import re
 from typing import Any
 
 from headrace.capacity.fleets import Fleet
+from headrace.capacity.scaling import SYNC_SECONDS
 from headrace.config.topology import has_suspect_queue, suspect_queue
 from headrace.core.errors import ConfigError
+from headrace.core.units import format_duration
 from headrace.manifests.hpa import behavior, thousandths
 from headrace.manifests.pod_config import MANAGEMENT_KEY, TLS_SWITCH, PodSetup
 from headrace.manifests.render import Because
 from headrace.manifests.site import Object
 
-_FAILED_POLLS = 3
+_DEFAULT_POLLING_SECONDS = 30
 _FIRST_START_SECONDS = 300
 
 
@@ -23,7 +26,7 @@ def scaled_object(fleet: Fleet, setup: PodSetup) -> Object:
         "maxReplicaCount": Because(scaling.max_replicas, why["max_replicas"]),
         **({} if scaling.min_replicas else _around_zero(fleet)),
         "fallback": {
-            "failureThreshold": _FAILED_POLLS,
+            "failureThreshold": _failure_threshold(fleet),
             "replicas": Because(scaling.fallback_replicas, why["fallback_replicas"]),
             "behavior": "currentReplicasIfHigher",
         },
@@ -55,6 +58,17 @@ def _reference(parameter: str, name: str, key: str) -> Object:
     return {"parameter": parameter, "name": name, "key": key}
 
 
+def _failure_threshold(fleet: Fleet) -> Because:
+    """KEDA counts failures, not time, and both its own polls and the HPA's requests count."""
+    scaling, after = fleet.scaling, fleet.settings.scaling.fallback_after
+    polling = _DEFAULT_POLLING_SECONDS if scaling.min_replicas else scaling.polling_interval
+    return Because(
+        math.ceil(after / polling + after / SYNC_SECONDS),
+        f"The failed readings in {format_duration(after)} (fallback_after): KEDA reads every {polling}s and "
+        f"the HPA every {SYNC_SECONDS}s. A queue that is not yet declared fails too.",
+    )
+
+
 def _around_zero(fleet: Fleet) -> dict[str, Because]:
     scaling, why = fleet.scaling, fleet.scaling.reasons
     return {
@@ -68,7 +82,7 @@ def _triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
     scaling, why = fleet.scaling, fleet.scaling.reasons
     depth = str(scaling.depth_target)
     wanted = [("backlog", fleet.queue, "QueueLength", Because(depth, why["depth_target"]))]
-    if not fleet.settings.single_active_consumer:
+    if scaling.rate_target and not fleet.settings.single_active_consumer:
         rate = Because(thousandths(scaling.rate_target), why["rate_target"])
         wanted.append(("arrivals", fleet.queue, "MessageRate", rate))
     if not scaling.min_replicas and has_suspect_queue(fleet.settings):

@@ -7,6 +7,7 @@ from urllib.parse import quote, urlsplit
 
 import tomli_w
 
+from headrace.capacity.cgroup import Resources
 from headrace.capacity.fleets import uses_jobs
 from headrace.capacity.scaling import planned_pod
 from headrace.config import Config
@@ -32,11 +33,6 @@ class PodSetup:
     @property
     def port(self) -> int:
         return self.config.metrics.port or MetricsConfig().port
-
-    @property
-    def limits(self) -> dict[str, str]:
-        pod = planned_pod(self.config)
-        return {"cpu": _cpu_quantity(pod.cpus), "memory": _memory_quantity(pod.memory)}
 
     @property
     def tls_files(self) -> list[tuple[str, str, str]]:
@@ -73,7 +69,8 @@ class PodSetup:
         for setting, _, _ in _TLS_FILES:
             sections["broker"].pop(setting, None)
         sections["broker"] |= {setting: f"{FOLDER}/{key}" for setting, key, _ in self.tls_files}
-        sections["pod"] = {"cpus": self.limits["cpu"], "memory": self.limits["memory"]}
+        size = limits(planned_pod(self.config))
+        sections["pod"] = {"cpus": size["cpu"], "memory": size["memory"]}
         sections["metrics"] = {"host": "0.0.0.0", "port": self.port}
         return tomli_w.dumps({name: table for name, table in sorted(sections.items()) if table})
 
@@ -102,6 +99,10 @@ class PodSetup:
             return config_map
         items = [{"key": key, "path": key} for _, key, _ in self.tls_files]
         return {"projected": {"sources": [config_map, {"secret": {"name": self.site.name, "items": items}}]}}
+
+
+def limits(pod: Resources) -> dict[str, str]:
+    return {"cpu": _cpu_quantity(pod.cpus), "memory": _memory_quantity(pod.memory)}
 
 
 def _is_local(url: str | None) -> bool:

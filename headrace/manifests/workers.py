@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from headrace.capacity.fleets import Fleet
-from headrace.manifests.pod_config import FOLDER, PodSetup
+from headrace.manifests.pod_config import FOLDER, PodSetup, limits
 from headrace.manifests.render import Because
 from headrace.manifests.site import NAME_LABEL, Object, Site
 
@@ -16,7 +16,7 @@ _RELAY_GRACE_SECONDS = 20
 
 def worker_deployment(fleet: Fleet, setup: PodSetup) -> Object:
     resources = Because(
-        {"requests": setup.limits, "limits": setup.limits},
+        {"requests": limits(fleet.pod), "limits": limits(fleet.pod)},
         f"What the prefetch of {fleet.sizing.prefetch.prefetch:,} was computed from. {fleet.prefetch_reason}",
     )
     args = ["bus", "run"] if fleet.is_router else ["run", setup.site.app, "--queue", fleet.queue]

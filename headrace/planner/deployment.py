@@ -38,7 +38,7 @@ class Deployment:
                 f"The config has no queue {name!r}.{did_you_mean(name, config.queues)} It has: {known}."
             )
         name = name or next(iter(config.queues), UNNAMED_QUEUE)
-        pod = planned_pod(config)
+        pod = planned_pod(config, name)
         return cls(
             name,
             config.queue(name),

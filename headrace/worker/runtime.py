@@ -32,7 +32,7 @@ class Runtime:
         self._handlers = handlers
         self._lifespan = lifespan
         self._config = config
-        self._pod = pod_resources(config)
+        self._pod = pod_resources(config, handlers)
         self._sizings = size_queues(config, handlers, self._pod)
         self.drain_seconds = max(sizing.drain_seconds for sizing in self._sizings.values())
         self._watchdog = Watchdog((each.name, each.function) for each in handlers.values())

@@ -137,9 +137,11 @@ spec:
   # max_replicas is 10.
   maxReplicaCount: 10
   fallback:
-    failureThreshold: 3
-    # While the broker's statistics cannot be read, run a quarter of the most pods, or the minimum or the
-    # current count if that is more.
+    # The failed readings in 10m (fallback_after): KEDA reads every 30s and the HPA every 15s. A queue that is
+    # not yet declared fails too.
+    failureThreshold: 60
+    # Once the queue has been unreadable for 10m (fallback_after), run a quarter of the most pods, or the
+    # minimum or the current count if that is more.
     replicas: 3
     behavior: currentReplicasIfHigher
   advanced:

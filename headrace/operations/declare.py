@@ -1,0 +1,82 @@
+"""Declaring everything that a config needs, without starting a worker."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from headrace.amqp.declare import TopologyRefused, count, declare
+from headrace.amqp.link import Link
+from headrace.bus.copies import store_topology
+from headrace.capacity.fleets import chosen_queues
+from headrace.config import Config
+from headrace.config.bus import held_queue, unmatched_queue
+from headrace.config.topology import Topology, topology
+from headrace.core.errors import BrokerError, ConfigError
+from headrace.core.timing import Backoff
+
+log = logging.getLogger("headrace")
+
+
+@dataclass
+class Declared:
+    """What is now on the broker, and for each queue that is not, the reason."""
+
+    queues: list[str] = field(default_factory=list)
+    exchanges: list[str] = field(default_factory=list)
+    bindings: list[dict[str, str]] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, done: Topology) -> None:
+        self.queues += [name for name, _ in done.queues]
+        self.exchanges += done.fanouts
+        keys = ("exchange", "queue", "routing_key")
+        self.bindings += [dict(zip(keys, binding, strict=True)) for binding in done.bindings]
+
+
+def topologies(config: Config, only: Sequence[str] = ()) -> dict[str, Topology]:
+    """What comes with each queue named, or else with each in the config. A bus brings its own queues."""
+    wanted = {queue: topology(queue, config.queue(queue)) for queue in chosen_queues(config, only)}
+    if config.bus.rules and config.bus.queue in wanted:
+        stores = [unmatched_queue(config.bus.queue), *map(held_queue, config.bus.targets)]
+        wanted |= {name: store_topology(name) for name in stores}
+    return wanted
+
+
+async def declare_all(config: Config, only: Sequence[str] = (), *, wait: float = 0) -> Declared:
+    """Create what is missing. One refused queue does not stop the others.
+
+    A broker that cannot be reached is tried again for `wait` seconds.
+    """
+    wanted = topologies(config, only)
+    deadline, backoff, last_error = time.monotonic() + wait, Backoff(), ""
+    async with Link(config.broker, "declare") as link:
+        while True:
+            try:
+                return await _declare_each(link, config, wanted)
+            except BrokerError as error:
+                if isinstance(error, ConfigError) or time.monotonic() >= deadline:
+                    raise
+                if str(error) != last_error:
+                    log.warning("Waiting for the broker: %s", last_error := str(error))
+                await backoff.sleep()
+
+
+async def _declare_each(link: Link, config: Config, wanted: dict[str, Topology]) -> Declared:
+    declared = Declared()
+    for queue, needed in wanted.items():
+        settings = config.queues.get(queue)
+        if settings and not settings.declare and await count(link, queue) is None:
+            missing = f"The queue {queue!r} does not exist. With declare = false, its owner has to create it."
+            if settings.bindings:
+                declared.refused[queue] = f"{missing} Until then it cannot be bound."
+                continue
+            declared.warnings.append(missing)
+        try:
+            await declare(link, needed)
+        except TopologyRefused as error:
+            declared.refused[queue] = str(error)
+        else:
+            declared.add(needed)
+    return declared
