@@ -72,6 +72,22 @@ def relay(config_path: Path | None) -> None:
 @click.option("--at", metavar="TIME", help="When to run, with a zone: 2027-01-05T09:00+03:00.")
 @click.option("--delay", type=DURATION, help="How long from now to run, such as 10m.")
 @click.option("--key", help="If the queue has a job with this key, add nothing and print that job.")
+@click.option(
+    "--key-until",
+    type=click.Choice(["pruned", "ended"]),
+    default="pruned",
+    show_default=True,
+    help="How long the job keeps its key.",
+)
+@click.option(
+    "--priority", type=int, default=0, metavar="N", help="From 0 to 255. A higher one starts first."
+)
+@click.option(
+    "--header", "headers", multiple=True, metavar="NAME=VALUE", help="A header. Repeat it for more."
+)
+@click.option("--after", multiple=True, metavar="ID", help="Wait until this job has completed. Repeatable.")
+@click.option("--concurrency-key", metavar="KEY", help="Limit the running jobs that have this key.")
+@click.option("--concurrency-limit", type=int, default=1, metavar="N", help="To this many; 1 if left out.")
 @config_option
 @json_option
 def enqueue(
@@ -79,9 +95,10 @@ def enqueue(
     payload: str,
     at: str | None,
     delay: float | None,
-    key: str | None,
+    headers: tuple[str, ...],
     config_path: Path | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Add a job and print its id. If JSON is -, it is read from standard input.
 
@@ -90,11 +107,12 @@ def enqueue(
       headrace jobs enqueue reports '{"month": "2026-11"}' --delay 10m --key report-2026-11
     """
     from headrace import jobs
-    from headrace.cli.jobs_arguments import read_payload, time_to_run
+    from headrace.cli.jobs_arguments import read_headers, read_payload, time_to_run
 
-    run_at, body = time_to_run(at, delay), read_payload(payload)
+    options |= {"run_at": time_to_run(at, delay), "headers": read_headers(headers)}
+    body = read_payload(payload)
     with _connected(config_path) as connection, connection.transaction():
-        job = jobs.get(connection, jobs.enqueue(connection, queue, body, run_at=run_at, key=key))
+        job = jobs.get(connection, jobs.enqueue(connection, queue, body, **options))
     assert job
     if as_json:
         echo_job(job, as_json)
@@ -113,17 +131,20 @@ def show(id: str, config_path: Path | None, as_json: bool) -> None:
     Example:
       headrace jobs show 01a2b7c4-5e10-7c3a-9d41-6f0e2b8a7c55 --json
     """
-    from headrace.jobs import client
+    from headrace.jobs import get
+    from headrace.jobs.job import unknown
 
     with _connected(config_path) as connection:
-        if (job := client.get(connection, id)) is None:
-            raise client.unknown(id)
+        if (job := get(connection, id)) is None:
+            raise unknown(id)
     echo_job(job, as_json)
 
 
 @command.command("list")
 @click.option("--queue", metavar="NAME", help="Only this queue's.")
-@click.option("--state", metavar="STATE", help="waiting, delayed, active, completed, failed or cancelled.")
+@click.option(
+    "--state", metavar="STATE", help="waiting, delayed, blocked, active, completed, failed or cancelled."
+)
 @click.option("--before", metavar="ID", help="Only those older than this job: the next page.")
 @click.option("--limit", type=int, default=50, show_default=True, metavar="N", help="At most this many.")
 @config_option

@@ -1,4 +1,4 @@
-"""The payload and the time of `headrace jobs enqueue`."""
+"""The payload, the headers and the time of `headrace jobs enqueue`."""
 
 import sys
 from contextlib import suppress
@@ -19,6 +19,13 @@ def read_payload(argument: str) -> Json:
             raise ConfigError(f"The payload is larger than the limit of {MAX_JSON_BYTES:,} bytes.")
         argument = decode(data)
     return Json(argument.strip().encode(errors="surrogateescape"))
+
+
+def read_headers(arguments: tuple[str, ...]) -> dict[str, str]:
+    for argument in arguments:
+        if "=" not in argument[1:]:
+            raise ConfigError(f"--header {argument!r:.80} is not NAME=VALUE, as in --header tenant=acme.")
+    return dict(argument.split("=", 1) for argument in arguments)
 
 
 def time_to_run(at: str | None, delay: float | None) -> datetime | timedelta:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from headrace.jobs import Job
 
 _LISTED = ("id", "queue", "state", "attempts", "run_at", "last_error")
+_OPTIONS = ("priority", "headers", "after")  # shown only where they were given
+_JSON = ("payload", "result", "progress", "headers", "after")
 
 
 def echo_job(job: "Job", as_json: bool) -> None:
@@ -22,8 +24,8 @@ def echo_job(job: "Job", as_json: bool) -> None:
         echo_json(_report(job))
         return
     for name, value in _report(job).items():
-        if value is not None:
-            text = json.dumps(value, ensure_ascii=False) if name in ("payload", "result") else str(value)
+        if value is not None and (value or name not in _OPTIONS):
+            text = json.dumps(value, ensure_ascii=False) if name in _JSON else str(value)
             click.echo(f"{name.replace('_', ' '):<12} {printable(text)}")
 
 

@@ -27,7 +27,7 @@ class ScheduleConfig(Section):
     timezone: str = "UTC"
     """The zone in which `cron` is read, such as `"Europe/Istanbul"`."""
     missed: Annotated[Literal["latest", "skip"], AnyCase] = "latest"
-    """After ticks that no relay saw, `latest` enqueues one job for them all and `skip` none."""
+    """After ticks that nothing was running to see, `latest` enqueues one job for them all and `skip` none."""
 
     @field_validator("cron")
     @classmethod
@@ -64,6 +64,11 @@ class JobsConfig(Section):
     """A file that holds `url`."""
     lease: PositiveDuration = 15.0
     """How long after its last sign of life a worker or a relay loses the jobs that it holds."""
+    listen: bool | None = None
+    """Whether to use `LISTEN` to hear of a new job at once; `false` only polls. Left out, it is used
+    unless `url` leads through a pooler such as PgBouncer."""
+    poll_interval: PositiveDuration = 1.0
+    """How often an idle worker or relay looks for jobs that it has not heard of."""
     resend_after: PositiveDuration = 60.0
     """A job whose message has left the queue is sent again if no worker starts it within this plus the
     queue's `timeout`."""
@@ -74,7 +79,7 @@ class JobsConfig(Section):
     keep_effects: PositiveDuration = 30 * _DAY
     """How long a key that `once` recorded is kept."""
     schedules: dict[Name, ScheduleConfig] = Field(default_factory=dict)
-    """Jobs that the relay enqueues by the clock, one table each."""
+    """Jobs that are enqueued by the clock, one table each."""
 
     @field_validator("url")
     @classmethod

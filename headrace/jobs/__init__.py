@@ -3,9 +3,24 @@
 from headrace.core.errors import needs_extra
 
 with needs_extra("postgres", "headrace.jobs"):
-    from headrace.jobs.client import cancel, enqueue, get, list_jobs, retry
+    from headrace.jobs.client import cancel, get, list_jobs, retry, wait
     from headrace.jobs.effects import once
+    from headrace.jobs.enqueueing import enqueue, enqueue_many
     from headrace.jobs.job import Job, JobError
+    from headrace.jobs.new_job import NewJob
     from headrace.jobs.schema import migrate
 
-__all__ = ["Job", "JobError", "cancel", "enqueue", "get", "list_jobs", "migrate", "once", "retry"]
+__all__ = [
+    "Job",
+    "JobError",
+    "NewJob",
+    "cancel",
+    "enqueue",
+    "enqueue_many",
+    "get",
+    "list_jobs",
+    "migrate",
+    "once",
+    "retry",
+    "wait",
+]

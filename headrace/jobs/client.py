@@ -1,70 +1,61 @@
-"""Enqueueing, reading, retrying and cancelling, all inside the caller's transaction."""
+"""Reading, retrying, cancelling and awaiting jobs, on the caller's connection."""
 
-from datetime import UTC, datetime, timedelta
+import time
+from datetime import timedelta
 from typing import Final, LiteralString
 from uuid import UUID
 
 from headrace.config.fields import check_queue_name
 from headrace.core.errors import ConfigError, did_you_mean
-from headrace.jobs.job import COLUMNS, STATE, STATES, Job, JobError, State, read_job
-from headrace.jobs.operation import Operation, Steps
-from headrace.jobs.values import json_text, key_text, new_id, parse_id
+from headrace.core.units import format_duration, parse_duration
+from headrace.jobs.job import (
+    COLUMNS,
+    ENDED,
+    STATE,
+    STATES,
+    UNFINISHED,
+    Job,
+    JobError,
+    State,
+    read_job,
+    unknown,
+)
+from headrace.jobs.notices import CANCELLING, CHANNEL
+from headrace.jobs.operation import IsTransactional, Operation, Sleep, Steps
+from headrace.jobs.values import parse_id
 
-CHANNEL: Final = "headrace_jobs"
 MAX_LISTED = 10_000
-_YEARS = range(1970, 9999)
+_LONGEST_POLL = 0.25
 
-# The notification goes out at the commit, and not at all after a rollback.
-_ENQUEUE: Final = f"""
-    INSERT INTO headrace_jobs.jobs (id, queue, key, payload, run_at, send_at)
-    SELECT %(id)s::text::uuid, %(queue)s, %(key)s, %(payload)s::text::json, at,
-        greatest(at, statement_timestamp())
-    FROM coalesce(%(at)s::text::timestamptz, statement_timestamp() + %(delay)s::text::interval) AS at
-    ON CONFLICT (queue, key) WHERE key IS NOT NULL DO NOTHING
-    RETURNING id::text, pg_notify('{CHANNEL}', '')::text"""
-_WITH_KEY: Final = "SELECT id::text FROM headrace_jobs.jobs WHERE queue = %(queue)s AND key = %(key)s"
-_GET: Final = f"SELECT {COLUMNS} FROM headrace_jobs.jobs WHERE id = %(id)s::text::uuid"
-_RELEASED: Final = """sent_at = NULL, claimed_until = NULL, send_error = NULL, losses = 0,
-    carrier = NULL, lease = NULL, lease_until = NULL, crashes = 0"""
+_THIS: Final = "id = %(id)s::text::uuid"
+_GET: Final = f"SELECT {COLUMNS} FROM headrace_jobs.jobs WHERE {_THIS}"
+_RELEASED: Final = """sent_at = NULL, claimed_until = NULL, send_error = NULL, losses = 0, carrier = NULL,
+    lease = NULL, lease_until = NULL, crashes = 0, is_cancelling = false, waits_for = NULL"""
+_HOLD: Final = """CASE WHEN parents_left > 0 AND EXISTS (
+        SELECT FROM headrace_jobs.dependencies WHERE child = jobs.id AND 'completed' IS DISTINCT FROM (
+            SELECT outcome FROM headrace_jobs.jobs other WHERE other.id = parent)
+    ) THEN 'parents' WHEN concurrency_key IS NOT NULL THEN 'time' END"""
 _RETRY: Final = f"""
     UPDATE headrace_jobs.jobs
     SET earlier_attempts = CASE WHEN outcome IS NULL THEN earlier_attempts ELSE attempts END,
-        outcome = NULL, finished_at = NULL, run_at = statement_timestamp(), send_at = statement_timestamp(),
-        {_RELEASED}
-    WHERE id = %(id)s::text::uuid AND {STATE} NOT IN ('active', 'completed')
+        outcome = NULL, finished_at = NULL, run_at = statement_timestamp(), hold = {_HOLD},
+        send_at = CASE WHEN {_HOLD} IS NULL THEN statement_timestamp() END, {_RELEASED}
+    WHERE {_THIS} AND {STATE} NOT IN ('active', 'completed')
     RETURNING {COLUMNS}, pg_notify('{CHANNEL}', '')::text"""
 _CANCEL: Final = f"""
     UPDATE headrace_jobs.jobs
     SET finished_at = CASE WHEN outcome = 'cancelled' THEN finished_at ELSE statement_timestamp() END,
-        outcome = 'cancelled', send_at = NULL, {_RELEASED}
-    WHERE id = %(id)s::text::uuid AND {STATE} NOT IN ('active', 'completed')
-    RETURNING {COLUMNS}, NULL"""
-
-
-@Operation
-def enqueue(
-    connection: object,
-    queue: str,
-    payload: object,
-    *,
-    run_at: datetime | timedelta | None = None,
-    key: str | int | UUID | None = None,
-) -> Steps[str]:
-    """Add a job, which exists once the connection commits, and return its id.
-
-    `run_at` is a time with a zone, or a wait from now. If the queue has a job with this `key`, in
-    any state, nothing is added and that job's id is returned.
-    """
-    job = {
-        "id": str(new_id()),
-        "queue": check_queue_name(queue),
-        "key": None if key is None else key_text(key, "A job's key"),
-        "payload": json_text(payload, "The payload"),
-        **_when(run_at),
-    }
-    while not (rows := (yield _ENQUEUE, job) or (yield _WITH_KEY, job)):
-        pass  # the job with this key was pruned between the two
-    return str(rows[0][0])
+        outcome = 'cancelled', send_at = NULL, hold = NULL, {_RELEASED}
+    WHERE {_THIS} AND {STATE} NOT IN ('active', 'completed')
+    RETURNING {COLUMNS}, CASE WHEN has_place THEN pg_notify('{CHANNEL}', '')::text END"""
+_STOP: Final = f"""
+    UPDATE headrace_jobs.jobs SET is_cancelling = true WHERE {_THIS} AND {STATE} = 'active'
+    RETURNING {COLUMNS}, pg_notify('{CHANNEL}', '{CANCELLING}')::text"""
+# `created_at` is the start of the transaction that added the job.
+_POLL: Final = f"""
+    SELECT outcome IS NOT NULL, created_at = now() AND pg_current_xact_id_if_assigned() IS NOT NULL,
+        current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
+    FROM headrace_jobs.jobs WHERE {_THIS}"""
 
 
 @Operation
@@ -86,71 +77,90 @@ def list_jobs(
     """Jobs, newest first. For the next page, pass the last one's id as `before`."""
     if not 1 <= limit <= MAX_LISTED:
         raise ConfigError(f"limit is from 1 to {MAX_LISTED:,}, not {limit!r}.")
-    conditions: list[LiteralString] = ["true"]
+    if not (last := parse_id(UUID(int=2**128 - 1) if before is None else before)):
+        raise ConfigError(f"before is a job's id, not {before!r:.80}.")
+    which: LiteralString = "id < %(before)s::text::uuid"
+    order: LiteralString = "jobs.id DESC"
     if queue is not None:
         check_queue_name(queue)
-        conditions.append("queue = %(queue)s")
-    if before is not None:
-        if not parse_id(before):
-            raise ConfigError(f"before is a job's id, not {before!r:.80}.")
-        conditions.append("id < %(before)s::text::uuid")
-    if state in ("completed", "failed", "cancelled"):
-        conditions.append("outcome = %(state)s")
+        # With `queue = ...` the planner may walk the primary key, through every other queue's newer jobs.
+        which = "queue BETWEEN %(queue)s AND %(queue)s AND (queue, id) < (%(queue)s, %(before)s::text::uuid)"
+        order = "queue DESC, jobs.id DESC"
+    if state in ENDED:
+        which += " AND outcome = %(state)s"
     elif state in STATES:
-        conditions.append(f"(send_at IS NOT NULL OR sent_at IS NOT NULL) AND {STATE} = %(state)s")
+        which += f" AND {UNFINISHED} AND {STATE} = %(state)s"
     elif state is not None:
         hint = did_you_mean(str(state), STATES) or f" The states are: {', '.join(STATES)}."
         raise ConfigError(f"{state!r:.80} is not a state.{hint}")
     rows = yield (
-        f"""SELECT {COLUMNS} FROM headrace_jobs.jobs WHERE {" AND ".join(conditions)}
-        ORDER BY jobs.id DESC LIMIT %(limit)s""",
-        {"queue": queue, "state": state, "before": parse_id(before), "limit": limit},
+        f"SELECT {COLUMNS} FROM headrace_jobs.jobs WHERE {which} ORDER BY {order} LIMIT %(limit)s",
+        {"queue": queue, "state": state, "before": last, "limit": limit},
     )
     return [read_job(row) for row in rows]
 
 
 @Operation
 def retry(connection: object, id: str | UUID) -> Steps[Job]:
-    """Run a job now. A failed or cancelled one gets all its retries again.
+    """Run a job now, or as soon as its parents and its concurrency key allow.
 
-    Raises `JobError` if it is active, completed or unknown.
+    A failed or cancelled one gets all its retries again. Raises `JobError` if it is active, completed or
+    unknown.
     """
-    return (yield from _change(id, _RETRY, "retried"))
+    while not (rows := (yield _RETRY, {"id": parse_id(id)})):
+        if (yield from _state(id, "retried")) == "active":
+            raise JobError(f"Job {id} is active, so it cannot be retried. Wait for this attempt to end.")
+    return read_job(rows[0])
 
 
 @Operation
-def cancel(connection: object, id: str | UUID) -> Steps[Job]:
-    """Keep a job from running. Raises `JobError` if it is active, completed or unknown."""
-    return (yield from _change(id, _CANCEL, "cancelled"))
+def cancel(connection: object, id: str | UUID, *, running: bool = False) -> Steps[Job]:
+    """Keep a job from running. Raises `JobError` if it is completed or unknown.
 
-
-def unknown(id: object) -> JobError:
-    return JobError(f"There is no job {str(id)!r:.80}. A finished job is pruned after jobs.keep.")
-
-
-def _change(id: str | UUID, statement: LiteralString, done: str) -> Steps[Job]:
+    An active job raises `JobError` too, unless `running` is true. Then its worker is told to stop it, and
+    it stays active until that is done.
+    """
     which = {"id": parse_id(id)}
-    while not (rows := (yield statement, which)):
-        if not (rows := (yield _GET, which)):
-            raise unknown(id)
-        if (state := read_job(rows[0]).state) == "active":
-            raise JobError(f"Job {id} is active, so it cannot be {done}. Wait for this attempt to end.")
-        if state == "completed":
-            raise JobError(f"Job {id} is completed, so it cannot be {done}.")
-    return read_job(rows[0][:-1])
+    while not (rows := (yield _CANCEL, which) or (running and (yield _STOP, which))):
+        if (yield from _state(id, "cancelled")) == "active" and not running:
+            raise JobError(
+                f"Job {id} is active. To stop its handler, cancel it with running=True, or with --running."
+            )
+    return read_job(rows[0])
 
 
-def _when(run_at: datetime | timedelta | None) -> dict[str, str | None]:
-    if run_at is None:
-        return {"at": None, "delay": "0"}
-    if isinstance(run_at, timedelta):
-        if datetime.now(UTC).year + run_at.days // 365 in _YEARS:
-            # Days are calendar days to PostgreSQL, so they would stretch at a clock change.
-            return {"at": None, "delay": f"{run_at.total_seconds():f} seconds"}
-    elif not isinstance(run_at, datetime):
-        raise ConfigError(f"run_at is a datetime or a timedelta, not {run_at!r:.80}.")
-    elif run_at.utcoffset() is None:
-        raise ConfigError(f"The time to run, {run_at}, has no time zone. Add one, such as UTC.")
-    elif run_at.year in _YEARS:
-        return {"at": run_at.astimezone(UTC).isoformat(), "delay": None}
-    raise ConfigError(f"The time to run, {run_at}, is not between the years 1970 and 9998.")
+@Operation
+def wait(connection: object, id: str | UUID, *, timeout: float | str | timedelta = 30.0) -> Steps[Job]:
+    """The job, once it is completed, failed or cancelled. `timeout` is in seconds, or as in "2m".
+
+    Raises `TimeoutError` if it has not ended by then, and `JobError` if it is unknown. It polls, so it
+    leaves nothing on the connection, and works behind a pooler.
+    """
+    seconds = parse_duration(f"{timeout:f}s" if isinstance(timeout, int | float) else timeout)
+    which, deadline, pause = {"id": parse_id(id)}, time.monotonic() + seconds, 0.005
+    while rows := (yield _POLL, which):
+        [(has_ended, is_uncommitted, has_snapshot)] = rows
+        if has_ended or (left := deadline - time.monotonic()) <= 0:
+            break
+        if is_uncommitted:
+            raise JobError(f"Job {id} cannot start before this transaction commits. Commit, and then wait.")
+        if has_snapshot and (yield IsTransactional()):
+            raise ConfigError("A transaction above READ COMMITTED never sees a job end. Wait outside it.")
+        yield Sleep(min(pause, left))
+        pause = min(pause * 1.5, _LONGEST_POLL)
+    if not (rows := (yield _GET, which)):
+        raise unknown(id)
+    if (job := read_job(rows[0])).state not in ENDED:
+        raise TimeoutError(
+            f"Job {id} is still {job.state} after {format_duration(seconds)}. {job.last_error or ''}".rstrip()
+        )
+    return job
+
+
+def _state(id: str | UUID, done: str) -> Steps[State]:
+    """The state of a job that a statement did not change."""
+    if not (rows := (yield _GET, {"id": parse_id(id)})):
+        raise unknown(id)
+    if (state := read_job(rows[0]).state) == "completed":
+        raise JobError(f"Job {id} is completed, so it cannot be {done}.")
+    return state

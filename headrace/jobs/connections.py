@@ -88,7 +88,8 @@ class _Psycopg:
 
     def fetch(self, statement: str, parameters: Parameters) -> list[Row]:
         with Cursor(self._connection, row_factory=tuple_row) as cursor:
-            return cursor.execute(statement.encode(), parameters, prepare=False).fetchall()
+            cursor.execute(statement.encode(), parameters, prepare=False)
+            return cursor.fetchall() if cursor.description else []
 
     def is_transactional(self) -> bool:
         return _is_transactional(self._connection)
@@ -101,7 +102,7 @@ class _AsyncPsycopg:
     async def fetch(self, statement: str, parameters: Parameters) -> list[Row]:
         async with AsyncCursor(self._connection, row_factory=tuple_row) as cursor:
             await cursor.execute(statement.encode(), parameters, prepare=False)
-            return await cursor.fetchall()
+            return await cursor.fetchall() if cursor.description else []
 
     async def is_transactional(self) -> bool:
         return _is_transactional(self._connection)
@@ -127,7 +128,7 @@ class _Django:
     def fetch(self, statement: str, parameters: Parameters) -> list[Row]:
         with self._connection.cursor() as cursor:
             cursor.execute(statement, parameters)
-            return list(cursor.fetchall())
+            return list(cursor.fetchall()) if cursor.description else []
 
     def is_transactional(self) -> bool:
         return not self._connection.get_autocommit()
@@ -142,7 +143,8 @@ class _SqlAlchemy:
         arguments: tuple[str, object] = (statement, dict(parameters))
         if self._connection.dialect.paramstyle == "numeric_dollar":
             arguments = _numbered(statement, parameters)
-        return [tuple(row) for row in self._connection.exec_driver_sql(*arguments)]
+        result = self._connection.exec_driver_sql(*arguments)
+        return [tuple(row) for row in result] if result.returns_rows else []
 
     def is_transactional(self) -> bool:
         return not self._connection.connection.dbapi_connection.autocommit

@@ -6,7 +6,7 @@ import re
 import socket
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any, LiteralString, Self
+from typing import Any, Final, LiteralString, Self
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -27,6 +27,8 @@ _DEFAULTS = {
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|does not exist|pg_hba\.conf|(invalid .*|bad) value"
 )
+_BY_INDEX: Final = """SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off;
+    SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off"""
 
 
 class DatabaseError(HeadraceError):
@@ -41,6 +43,7 @@ class Database:
     """One connection, made on demand and used by one task at a time. Callers decide when to try again."""
 
     def __init__(self, settings: JobsConfig, purpose: str, *, timeout: float = 30.0) -> None:
+        self.purpose = purpose
         self.failures = 0
         self._conninfo = _conninfo(settings, purpose)
         self._timeout = timeout
@@ -51,7 +54,7 @@ class Database:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._close()
+        await self.close()
 
     async def open(self) -> None:
         async with self.connection():
@@ -62,6 +65,19 @@ class Database:
         async with self.connection() as connection:
             cursor = await connection.execute(statement, parameters)
             return await cursor.fetchall() if cursor.description else []
+
+    async def by_index(self, statements: LiteralString, **parameters: object) -> list[Row]:
+        """Run statements as one request and one transaction, and return the rows of the last.
+
+        The planner is held to index scans. The table's statistics are often older than a burst of jobs,
+        and a plan that trusted them would read the whole backlog to find a few rows.
+        """
+        async with self.connection() as connection:
+            cursor = psycopg.AsyncClientCursor(connection)
+            await cursor.execute(f"{_BY_INDEX}; {statements}", parameters)
+            while cursor.nextset():
+                pass
+            return await cursor.fetchall()
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[psycopg.AsyncConnection[Row]]:
@@ -74,7 +90,7 @@ class Database:
                         yield connection
             except BaseException:
                 self.failures += 1
-                await self._close()
+                await self.close()
                 raise
 
     async def _connect(self) -> psycopg.AsyncConnection[Row]:
@@ -89,7 +105,7 @@ class Database:
             raise DatabaseRefused(str(error)) from None
         return connection
 
-    async def _close(self) -> None:
+    async def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
             await connection.close()

@@ -1,6 +1,6 @@
 """A job as its readers see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Final, Literal, get_args
 
@@ -9,16 +9,31 @@ from pydantic_core import from_json
 from headrace.core.errors import HeadraceError
 from headrace.jobs.connections import Row
 
-State = Literal["waiting", "delayed", "active", "completed", "failed", "cancelled"]
+State = Literal["waiting", "delayed", "blocked", "active", "completed", "failed", "cancelled"]
 STATES: tuple[State, ...] = get_args(State)
+ENDED: tuple[State, ...] = ("completed", "failed", "cancelled")
 
 # Not now(), which stands still for the length of a caller's transaction.
 STATE: Final = """coalesce(outcome, CASE WHEN lease_until > statement_timestamp() THEN 'active'
+    WHEN hold = 'parents' THEN 'blocked'
     WHEN run_at > statement_timestamp() THEN 'delayed' ELSE 'waiting' END)"""
+# Spelled out so that each part has an index, and no finished job is read.
+UNFINISHED: Final = """(outcome IS NULL AND hold IS NULL
+    OR hold = 'parents' OR hold = 'time' OR hold = 'limit')"""
+
+_FAILED_PARENT: Final = """CASE WHEN hold = 'parents' THEN (
+    SELECT 'It waits for job ' || parent || ', which is ' || ending || '. Retry that job, or cancel this one.'
+    FROM headrace_jobs.dependencies,
+        LATERAL (SELECT outcome FROM headrace_jobs.jobs other WHERE other.id = parent LIMIT 1) _ (ending)
+    WHERE child = jobs.id AND position <= parents_left AND ending <> 'completed'
+    ORDER BY position LIMIT 1) END"""
+_PARENTS: Final = """CASE WHEN parents_left IS NOT NULL THEN to_json(ARRAY(
+    SELECT parent FROM headrace_jobs.dependencies WHERE child = jobs.id ORDER BY position))::text END"""
 # Times come as JSON, because Django may take the zone off one.
-COLUMNS: Final = f"""payload::text, result::text, id::text, queue, key, {STATE},
-    attempts + ({STATE} = 'active')::int, coalesce(send_error, last_error),
-    to_json(ARRAY[created_at, run_at, started_at, finished_at])::text"""
+COLUMNS: Final = f"""id::text, queue, key, {STATE}, attempts + ({STATE} = 'active')::int,
+    coalesce({_FAILED_PARENT}, send_error, last_error), priority, concurrency_key,
+    to_json(ARRAY[created_at, run_at, started_at, finished_at])::text,
+    payload::text, result::text, progress::text, headers::text, {_PARENTS}"""
 
 
 class JobError(HeadraceError):
@@ -27,7 +42,11 @@ class JobError(HeadraceError):
 
 @dataclass(frozen=True)
 class Job:
-    """`attempts` includes the one that is running. `result` is what the handler returned."""
+    """One job at the moment that it was read.
+
+    `attempts` includes the one that is running. `result` is what the handler returned, and `progress` what
+    it last reported. `after` has the ids of its parents.
+    """
 
     id: str
     queue: str
@@ -41,10 +60,21 @@ class Job:
     finished_at: datetime | None
     payload: Any
     result: Any
+    progress: Any = None
+    priority: int = 0
+    headers: dict[str, Any] = field(default_factory=dict, hash=False)
+    after: tuple[str, ...] = ()
+    concurrency_key: str | None = None
 
 
 def read_job(row: Row) -> Job:
-    """From a row of `COLUMNS`."""
-    payload, result, *fields, times = row
+    """From a row that begins with `COLUMNS`."""
+    priority, concurrency_key, times, payload, result, progress, headers, after = row[6:14]
     moments: list[Any] = [each and datetime.fromisoformat(each) for each in from_json(times)]
-    return Job(*[*fields, *moments, from_json(payload), from_json(result or "null")])
+    fields = [*row[:6], *moments, *(from_json(each or "null") for each in (payload, result, progress))]
+    fields += [priority, from_json(headers or "{}"), tuple(from_json(after or "[]")), concurrency_key]
+    return Job(*fields)
+
+
+def unknown(id: object) -> JobError:
+    return JobError(f"There is no job {str(id)!r:.80}. A finished job is pruned after jobs.keep.")

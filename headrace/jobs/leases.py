@@ -12,18 +12,22 @@ from uuid import UUID, uuid4
 
 from headrace.jobs.connections import Row
 from headrace.jobs.database import Database
+from headrace.jobs.notices import CHANNEL
 
 EARLY_SECONDS = 0.25  # the broker's clock times a retry, and the database's judges it
 
-# A failed job starts again for a redrive of its message, or if the relay gave it up for lost.
-_START: Final = """
+# A failed job starts again for a redrive of its message, or if the relay gave it up for lost. If it has
+# a concurrency key, it goes back to wait for a place instead.
+_START: Final = f"""
     WITH asked AS (
         SELECT * FROM unnest(%(0)b::uuid[], %(1)b::uuid[], %(2)b::bigint[], %(3)b::boolean[])
         AS _ (lease, id, ticket, is_fresh)
     ), free AS (
-        SELECT asked.* FROM asked JOIN headrace_jobs.jobs job USING (id)
+        SELECT asked.*, outcome IS NOT NULL AND concurrency_key IS NOT NULL AS needs_place
+        FROM asked JOIN headrace_jobs.jobs job USING (id)
         WHERE CASE WHEN outcome IS NULL
-            THEN job.lease = asked.lease OR coalesce(lease_until, run_at - %(early)s) <= now()
+            THEN job.lease = asked.lease AND lease_until IS NOT NULL
+                OR coalesce(lease_until, run_at - %(early)s) <= now() AND hold IS NULL AND NOT is_cancelling
             ELSE outcome = 'failed' AND (carrier IS NULL OR carrier = asked.ticket AND is_fresh) END
         FOR NO KEY UPDATE OF job SKIP LOCKED
     ), started AS (
@@ -31,13 +35,18 @@ _START: Final = """
         SET lease = free.lease, lease_until = now() + %(lease)s, carrier = free.ticket, started_at = now(),
             crashes = crashes + (lease_until IS NOT NULL AND job.lease <> free.lease)::int,
             earlier_attempts = CASE WHEN outcome IS NULL THEN earlier_attempts ELSE attempts END,
-            outcome = NULL, finished_at = NULL, losses = 0,
+            outcome = NULL, finished_at = NULL, losses = 0, progress = NULL,
             send_at = NULL, claimed_until = NULL, send_error = NULL, sent_at = coalesce(sent_at, now())
-        FROM free WHERE job.id = free.id
+        FROM free WHERE job.id = free.id AND NOT needs_place
         RETURNING job.lease, attempts - earlier_attempts + 1 AS attempt
+    ), held AS (
+        UPDATE headrace_jobs.jobs job
+        SET outcome = NULL, finished_at = NULL, earlier_attempts = attempts, hold = 'time', run_at = now()
+        FROM free WHERE job.id = free.id AND needs_place RETURNING pg_notify('{CHANNEL}', '')
     )
     SELECT asked.lease, started.lease IS NOT NULL, coalesce(attempt, attempts - earlier_attempts + 1),
-        outcome, carrier, lease_until > now(), extract(epoch FROM run_at - now())::float8, last_error
+        outcome, carrier, lease_until > now(), extract(epoch FROM run_at - now())::float8, last_error,
+        hold IS NOT NULL, parents_left IS NOT NULL
     FROM asked JOIN headrace_jobs.jobs USING (id) LEFT JOIN started ON started.lease = asked.lease"""
 
 # A lease that ran out is still its holder's until someone takes the job, so an outage costs no work.
@@ -48,22 +57,29 @@ _RENEW: Final = """
         JOIN headrace_jobs.jobs job USING (lease, id)
         WHERE lease_until IS NOT NULL FOR NO KEY UPDATE OF job SKIP LOCKED)"""
 
-_FINISH: Final = """
+# A job that was cancelled while it ran ends as cancelled, unless it completed. One that waits out a retry
+# delay gives up its place, so that the others with its concurrency key go on.
+_FINISH: Final = f"""
     WITH ended AS (
         SELECT * FROM unnest(%(0)b::uuid[], %(1)b::uuid[], %(2)b::text[], %(3)b::integer[],
             %(4)b::interval[], %(5)b::text[], %(6)b::text[])
-        AS _ (lease, id, outcome, attempts_used, wait, result, error)
+        AS _ (lease, id, ending, attempts_used, wait, result, error)
     ), free AS (
-        SELECT ended.* FROM ended JOIN headrace_jobs.jobs job USING (lease, id)
+        SELECT ended.*,
+            CASE WHEN is_cancelling AND ending IS DISTINCT FROM 'completed' THEN 'cancelled' ELSE ending END
+                AS outcome,
+            CASE WHEN has_place AND wait > '0' AND NOT is_cancelling THEN 'time' END AS hold
+        FROM ended JOIN headrace_jobs.jobs job USING (lease, id)
         WHERE lease_until IS NOT NULL FOR NO KEY UPDATE OF job SKIP LOCKED
     ), recorded AS (
         UPDATE headrace_jobs.jobs job
         SET outcome = free.outcome, result = free.result::json, last_error = coalesce(error, last_error),
-            attempts = attempts + attempts_used, run_at = coalesce(now() + wait, run_at),
-            sent_at = now() + wait, finished_at = CASE WHEN free.outcome IS NOT NULL THEN now() END,
+            attempts = attempts + attempts_used, run_at = coalesce(now() + wait, run_at), hold = free.hold,
+            sent_at = CASE WHEN free.outcome IS NULL AND free.hold IS NULL THEN now() + wait END,
+            finished_at = CASE WHEN free.outcome IS NOT NULL THEN now() END, is_cancelling = false,
             lease_until = NULL, crashes = 0, send_at = NULL, claimed_until = NULL, send_error = NULL
         FROM free WHERE job.id = free.id
-        RETURNING job.lease
+        RETURNING job.lease, CASE WHEN is_watched OR has_place THEN pg_notify('{CHANNEL}', '') END
     )
     SELECT lease, recorded.lease IS NOT NULL OR lease_until IS NULL
     FROM ended JOIN headrace_jobs.jobs USING (lease, id) LEFT JOIN recorded USING (lease)"""
@@ -89,6 +105,8 @@ class Answer:
     is_active: bool | None
     due_in: float
     last_error: str | None
+    is_held: bool
+    has_parents: bool
 
 
 class Ending(NamedTuple):

@@ -1,8 +1,8 @@
 """Finding jobs whose message is gone: purged, dead-lettered by the broker, or taken by a stranger.
 
-The broker cannot be asked for one message. But a queue is first in, first out: if it holds N, then
-all but the N newest of the jobs sent to it have left it. One of those that no worker has started a
-good while later is lost. A wrong guess costs a second message and nothing else.
+The broker cannot be asked for one message. But within a priority a queue is first in, first out: if it
+holds N, then all but the N newest jobs of each priority have left it. One of those that no worker has started
+a good while later is lost. A wrong guess costs a second message and nothing else.
 """
 
 import logging
@@ -24,11 +24,12 @@ log = logging.getLogger("headrace")
 MAX_RESENDS = 5
 _ROWS = 2000
 
-_QUEUES: Final = "SELECT DISTINCT queue, now() FROM headrace_jobs.jobs WHERE sent_at < now()"
+_QUEUES: Final = "SELECT DISTINCT queue, priority, now() FROM headrace_jobs.jobs WHERE sent_at < now()"
 _HORIZON: Final = """
     SELECT CASE WHEN %(ready)s = 0 THEN %(at)s ELSE min(sent_at) END FROM (
         SELECT sent_at FROM headrace_jobs.jobs
-        WHERE queue = %(queue)s AND sent_at < %(at)s AND (lease_until IS NULL OR lease_until < %(at)s)
+        WHERE queue = %(queue)s AND priority = %(priority)s
+            AND sent_at < %(at)s AND (lease_until IS NULL OR lease_until < %(at)s)
         ORDER BY sent_at DESC LIMIT %(ready)s) _"""
 
 # A job that outlived two workers and then lost its message is poison, which the broker dead-lettered.
@@ -44,9 +45,10 @@ _REPLACE: Final = """
         SELECT id, CASE WHEN lease_until IS NOT NULL AND crashes > 0 THEN %(poison)s
             WHEN losses >= %(resends)s THEN %(vanishing)s END AS error
         FROM headrace_jobs.jobs
-        WHERE queue = %(queue)s AND sent_at < %(horizon)s AND (lease_until IS NULL OR lease_until < %(at)s)
+        WHERE queue = %(queue)s AND priority = %(priority)s
+            AND sent_at < %(horizon)s AND (lease_until IS NULL OR lease_until < %(at)s)
             AND sent_at < now() - %(patience)s * 2 ^ least(losses, %(resends)s)
-        ORDER BY sent_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
+        ORDER BY sent_at LIMIT %(rows)s FOR NO KEY UPDATE SKIP LOCKED
     ) lost WHERE job.id = lost.id
     RETURNING error IS NOT NULL"""
 
@@ -63,35 +65,38 @@ class LostJobs:
         self._config = config
         self._database = database
         self._link = link
-        self._sightings: dict[str, _Sighting] = {}
+        self._sightings: dict[tuple[str, int], _Sighting] = {}
 
     async def sweep(self) -> float:
         """Returns the seconds until it should run again."""
         # An outage voids the sightings: workers could start nothing during it.
         earlier, self._sightings = self._sightings, {}
         sightings = {}
-        for queue, now in await self._database.query(_QUEUES):
-            sighting = earlier.get(queue)
+        for queue, priority, now in await self._database.query(_QUEUES):
+            sighting = earlier.get((queue, priority))
             if sighting and time.monotonic() >= sighting.judge_at:
-                await self._replace(queue, sighting)
+                await self._replace(queue, priority, sighting)
                 sighting = None
-            sightings[queue] = sighting or await self._look(queue, now)
+            sightings[queue, priority] = sighting or await self._look(queue, priority, now)
         self._sightings = sightings
         return self._config.jobs.resend_after / 4
 
     def _patience(self, queue: str) -> float:
         return self._config.jobs.resend_after + self._config.queue(queue).timeout
 
-    async def _look(self, queue: str, now: datetime) -> _Sighting:
+    async def _look(self, queue: str, priority: int, now: datetime) -> _Sighting:
         homes = [queue, suspect_queue(queue)] if has_suspect_queue(self._config.queue(queue)) else [queue]
         ready = sum([(await count(self._link, home) or (0, 0))[0] for home in homes])
-        [(horizon,)] = await self._database.query(_HORIZON, queue=queue, at=now, ready=ready)
+        [(horizon,)] = await self._database.query(
+            _HORIZON, queue=queue, priority=priority, at=now, ready=ready
+        )
         return _Sighting(now, horizon, time.monotonic() + self._patience(queue))
 
-    async def _replace(self, queue: str, sighting: _Sighting) -> None:
+    async def _replace(self, queue: str, priority: int, sighting: _Sighting) -> None:
         while rows := await self._database.query(
             _REPLACE,
             queue=queue,
+            priority=priority,
             at=sighting.at,
             horizon=sighting.horizon,
             patience=timedelta(seconds=self._patience(queue)),

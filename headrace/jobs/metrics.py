@@ -1,16 +1,18 @@
-"""The relay's metrics. The gauges describe the database, so every relay reports the same."""
+"""The metrics of jobs. The gauges describe the database, so every process reports the same."""
 
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from datetime import timedelta
 from typing import Final
 
 from prometheus_client import Counter
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
+from pydantic_core import from_json
 
+from headrace.config import Config
 from headrace.jobs.connections import Row
 from headrace.jobs.database import Database, DatabaseError
-from headrace.jobs.job import STATE, STATES
+from headrace.jobs.job import STATE, STATES, UNFINISHED
 
 RELAYED = Counter("headrace_jobs_relayed", "Jobs that the broker confirmed.", ["queue"])
 LOST = Counter("headrace_jobs_lost", "Jobs whose message vanished before a worker ended them.", ["queue"])
@@ -18,36 +20,54 @@ LOST = Counter("headrace_jobs_lost", "Jobs whose message vanished before a worke
 _LEAST_PAUSE = 5.0
 _PAUSE_PER_SECOND_SPENT = 50  # counting takes at most 2% of a connection, however many rows there are
 
+# Whoever finds the count stale makes a new one, and everyone reads it.
 _COUNT: Final = f"""
-    SELECT queue, outcome, count(*), extract(epoch FROM max(finished_at))::float8, NULL::float8
-    FROM headrace_jobs.jobs WHERE outcome IS NOT NULL GROUP BY 1, 2
-    UNION ALL
-    SELECT queue, {STATE}, count(*), NULL, extract(epoch FROM now() - min(send_at))::float8
-    FROM headrace_jobs.jobs WHERE send_at IS NOT NULL OR sent_at IS NOT NULL GROUP BY 1, 2"""
+    WITH counted AS (
+        SELECT queue, outcome AS state, count(*), extract(epoch FROM max(finished_at)) AS finished_at,
+            NULL AS lag
+        FROM headrace_jobs.jobs WHERE outcome IS NOT NULL GROUP BY 1, 2
+        UNION ALL
+        SELECT queue, {STATE}, count(*), NULL, extract(epoch FROM now() - min(send_at))
+        FROM headrace_jobs.jobs WHERE {UNFINISHED} GROUP BY 1, 2
+    ), stale AS (
+        SELECT (SELECT json_agg(json_build_array(queue, state, count, finished_at, lag)) FROM counted)
+            AS counts
+        FROM (SELECT FROM headrace_jobs.census WHERE due_at <= now() FOR UPDATE SKIP LOCKED) _ OFFSET 0
+    ), stored AS (
+        UPDATE headrace_jobs.census
+        SET counts = coalesce(stale.counts, '[]'),
+            due_at = now() + greatest(%(pause)s, {_PAUSE_PER_SECOND_SPENT} * (clock_timestamp() - now()))
+        FROM stale RETURNING census.counts
+    )
+    SELECT coalesce((SELECT counts FROM stored), counts)::text FROM headrace_jobs.census"""
 
 
 class Census(Collector):
-    """Reports nothing while it cannot count, since an old figure would look healthy."""
+    """The gauges of the jobs in the table.
 
-    def __init__(self, database: Database, queues: Iterable[str]) -> None:
+    It reports nothing while it cannot count, since an old figure would look healthy.
+    """
+
+    def __init__(self, config: Config, database: Database) -> None:
+        self._config = config
         self._database = database
-        self._queues = frozenset(queues)
+        self._queues = {*config.queues, *(each.queue for each in config.jobs.schedules.values())}
         self._rows: list[Row] | None = None
 
     async def refresh(self) -> float:
         """Returns the seconds until it should run again."""
-        started = time.monotonic()
         try:
-            rows = await self._database.query(_COUNT)
+            [(counts,)] = await self._database.query(_COUNT, pause=timedelta(seconds=_LEAST_PAUSE))
         except DatabaseError:
             self._rows = None
             raise
-        self._queues |= {row[0] for row in rows}
+        rows = from_json(counts)
+        self._queues = self._queues | {row[0] for row in rows}  # a new set, as a scrape may be reading it
         self._rows = rows
         for queue in self._queues:
             RELAYED.labels(queue)
             LOST.labels(queue)
-        return max(_LEAST_PAUSE, _PAUSE_PER_SECOND_SPENT * (time.monotonic() - started))
+        return _LEAST_PAUSE
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         if (rows := self._rows) is None:

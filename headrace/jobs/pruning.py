@@ -9,11 +9,20 @@ from headrace.jobs.database import Database
 _ROWS = 5000
 _LONGEST_PAUSE = 60.0
 
+# A job stays while a child of it may still run: the child needs its result, or needs it to be retried.
 _JOBS: Final = """
-    DELETE FROM headrace_jobs.jobs WHERE id = ANY (ARRAY(
-        SELECT id FROM headrace_jobs.jobs WHERE outcome = %(outcome)s AND finished_at < now() - %(keep)s
-        ORDER BY finished_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED))
-    RETURNING true"""
+    WITH old AS MATERIALIZED (
+        SELECT id FROM headrace_jobs.jobs
+        WHERE outcome = %(outcome)s AND finished_at < now() - %(keep)s AND NOT has_place AND (
+            SELECT true FROM headrace_jobs.dependencies
+            WHERE parent = jobs.id AND 'completed' IS DISTINCT FROM (
+                SELECT outcome FROM headrace_jobs.jobs other WHERE other.id = child) LIMIT 1) IS NULL
+        ORDER BY finished_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
+    ), unlinked AS (
+        DELETE FROM headrace_jobs.dependencies WHERE parent = ANY (ARRAY(SELECT id FROM old))
+            AND 'completed' = (SELECT outcome FROM headrace_jobs.jobs other WHERE other.id = child)
+    )
+    DELETE FROM headrace_jobs.jobs WHERE id = ANY (ARRAY(SELECT id FROM old)) RETURNING true"""
 _EFFECTS: Final = """
     DELETE FROM headrace_jobs.effects WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM headrace_jobs.effects WHERE recorded_at < now() - %(keep)s

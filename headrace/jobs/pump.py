@@ -8,6 +8,8 @@ import asyncio
 from datetime import timedelta
 from typing import Final
 
+from pydantic_core import from_json
+
 from headrace.config import Config
 from headrace.consumer.extensions import job_headers
 from headrace.core.bodies import Json
@@ -24,19 +26,24 @@ BATCH = 256
 _BATCH_BYTES = 4_000_000
 _MARK_TRIES = 12
 
-CLAIM: Final = """
-    WITH due AS (
-        SELECT id, send_at, payload_bytes FROM headrace_jobs.jobs
-        WHERE queue = %(queue)s AND send_at <= now() AND (claimed_until IS NULL OR claimed_until <= now())
-        ORDER BY send_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
+_DUE: Final = """SELECT id, priority, send_at, payload_bytes FROM headrace_jobs.jobs
+    WHERE queue = %(queue)s AND send_at <= now() AND (claimed_until IS NULL OR claimed_until <= now())"""
+_ORDER: Final = "ORDER BY priority DESC, send_at, id"
+CLAIM: Final = f"""
+    WITH urgent AS (
+        {_DUE} AND priority > 0 ORDER BY priority DESC, send_at LIMIT %(rows)s FOR NO KEY UPDATE SKIP LOCKED
+    ), usual AS (
+        {_DUE} AND priority = 0 ORDER BY send_at LIMIT %(rows)s FOR NO KEY UPDATE SKIP LOCKED
+    ), due AS (
+        SELECT * FROM urgent UNION ALL SELECT * FROM usual LIMIT %(rows)s
     ), claimed AS (
         UPDATE headrace_jobs.jobs SET claimed_until = now() + %(lease)s, ticket = ticket + 1
         WHERE id = ANY (ARRAY(
-            SELECT id FROM (SELECT id, sum(payload_bytes) OVER (ORDER BY send_at, id) AS total FROM due) _
+            SELECT id FROM (SELECT id, sum(payload_bytes) OVER ({_ORDER}) AS total FROM due) _
             WHERE total <= %(bytes)s))
-        RETURNING id, ticket, payload, send_at
+        RETURNING id, ticket, payload, headers, priority, send_at
     )
-    SELECT id, ticket, payload::text FROM claimed ORDER BY send_at, id"""
+    SELECT id, ticket, payload::text, headers::text, priority FROM claimed {_ORDER}"""
 
 # A row that a worker has started is no longer claimed. The answer is whether any was locked.
 _MARK: Final = """
@@ -104,15 +111,15 @@ class Pump:
 
     async def _claim(self) -> list[Row]:
         lease = timedelta(seconds=self._config.jobs.lease)
-        return await self._database.query(
+        return await self._database.by_index(
             CLAIM, queue=self._queue, rows=self._rows, bytes=_BATCH_BYTES, lease=lease
         )
 
     async def _relay(self, jobs: list[Row]) -> BaseException | None:
         """Returns the first error, if the broker did not take them all."""
         confirms = []
-        for id, ticket, payload in jobs:
-            headers = job_headers(self._queue, str(id), ticket)
+        for id, ticket, payload, own, _priority in jobs:
+            headers = from_json(own or "{}") | job_headers(self._queue, str(id), ticket)
             confirm = await self._publisher.send(
                 self._queue, Json(payload.encode()), id=str(id), headers=headers
             )

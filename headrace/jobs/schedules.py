@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 
 from headrace.config.jobs import ScheduleConfig
-from headrace.jobs.client import enqueue
 from headrace.jobs.database import Database
+from headrace.jobs.enqueueing import enqueue
 
 ON_TIME = timedelta(minutes=1)  # a tick that is older when a relay first sees it was missed
 _LONGEST_PAUSE = 30.0

@@ -1,27 +1,35 @@
-"""Numbered migrations. A released one never changes: `migrations/NNNN.sql` takes version N-1 to N."""
+"""Numbered migrations. A released one never changes: `migrations/NNNN.sql` takes version N-1 to N.
 
+A version that earlier releases can work with is recorded in the table `additions`, and any other in
+`migrations`. A release refuses only an unknown version in `migrations`.
+"""
+
+import time
 from importlib.resources import files
 from typing import Any, Final
 
-from psycopg import Connection
+from psycopg import Connection, errors
 from psycopg.pq import TransactionStatus
 
-from headrace.core.errors import ConfigError
+from headrace.core.errors import ConfigError, HeadraceError
 from headrace.jobs.operation import NOT_MIGRATED, Operation, Steps
 
-VERSION = 1
+VERSION = 2
+LOCK_TRIES = 30
+_ADDITIONS = {2}
 _LOCK: Final = int.from_bytes(b"headrace")
 
 # SQL_ASCII, which initdb picks where no locale is set, stores our UTF-8 as it is.
 # Not to_regclass, whose cache may not know of a table that was made while we waited for the lock.
 _SURVEY: Final = """SELECT current_setting('server_encoding') IN ('UTF8', 'SQL_ASCII'),
-    EXISTS (SELECT FROM pg_tables WHERE schemaname = 'headrace_jobs' AND tablename = 'migrations')"""
+    count(*) FILTER (WHERE tablename = 'migrations') > 0, count(*) FILTER (WHERE tablename = 'additions') > 0
+    FROM pg_tables WHERE schemaname = 'headrace_jobs'"""
 
 
 def migrate(connection: Connection[Any]) -> list[int]:
     """Bring the tables up to date in one transaction, and return the versions that were applied."""
     if not isinstance(connection, Connection):
-        raise ConfigError("migrate() takes a plain psycopg connection, not an async one.")
+        raise ConfigError("migrate() takes a plain psycopg connection, not an async one or an ORM's.")
     outermost = connection.info.transaction_status == TransactionStatus.IDLE
     with connection.transaction():
         if outermost:  # a stricter level would hide what the holder of the lock did
@@ -29,16 +37,38 @@ def migrate(connection: Connection[Any]) -> list[int]:
         connection.execute(f"SELECT pg_advisory_xact_lock({_LOCK})")
         missing = list(range(stored_version(connection) + 1, VERSION + 1))
         for version in missing:
+            if version > 1:
+                _lock_jobs(connection)
             script = files(__package__).joinpath("migrations", f"{version:04}.sql").read_bytes()
             connection.execute(script, prepare=False)
-            connection.execute(f"INSERT INTO headrace_jobs.migrations (version) VALUES ({version})")
+            table = "additions" if version in _ADDITIONS else "migrations"
+            connection.execute(f"INSERT INTO headrace_jobs.{table} (version) VALUES ({version})")
     return missing
+
+
+def _lock_jobs(connection: Connection[Any]) -> None:
+    """Every statement on the table queues behind a waiting lock, so this waits only briefly each time."""
+    for _ in range(LOCK_TRIES):
+        try:
+            with connection.transaction():
+                connection.execute("""DO $$ DECLARE usual text := current_setting('lock_timeout'); BEGIN
+                    SET LOCAL lock_timeout = '1500ms';  -- by then an autovacuum has given way
+                    LOCK TABLE headrace_jobs.jobs;
+                    PERFORM set_config('lock_timeout', usual, true);
+                END $$""")
+            return
+        except errors.LockNotAvailable:
+            time.sleep(0.5)
+    raise HeadraceError(
+        "Nothing was changed, because an open transaction keeps using headrace_jobs.jobs. "
+        "Find it in pg_stat_activity, let it end, and migrate again."
+    )
 
 
 @Operation
 def stored_version(connection: object) -> Steps[int]:
     """0 before the first migration. Refuses a database that this release cannot work with."""
-    [(holds_any_text, is_migrated)] = yield _SURVEY, {}
+    [(holds_any_text, is_migrated, has_additions)] = yield _SURVEY, {}
     if not holds_any_text:
         raise ConfigError("Jobs need a database with the UTF8 encoding. Create one, and set jobs.url to it.")
     if not is_migrated:
@@ -49,6 +79,9 @@ def stored_version(connection: object) -> Steps[int]:
             f"The jobs schema is at version {version}, newer than this release knows ({VERSION}). "
             "Nothing was changed. Upgrade Headrace."
         )
+    if has_additions:
+        [(added,)] = yield "SELECT coalesce(max(version), 0) FROM headrace_jobs.additions", {}
+        version = max(version, added)
     return int(version)
 
 

@@ -15,17 +15,17 @@ MAX_JSON_BYTES = 1_000_000
 MAX_KEY_BYTES = 1000  # two fit in an index entry
 
 
-def json_text(value: object, what: str) -> str:
+def json_text(value: object, what: str, *, limit: int = MAX_JSON_BYTES) -> str:
     """`value` as JSON that can be read back. A NUL becomes an escape, which the `json` type keeps."""
     try:
         data = value if isinstance(value, Json) else to_json(value, by_alias=True, inf_nan_mode="strings")
-        if len(data) <= MAX_JSON_BYTES:
+        if len(data) <= limit:
             from_json(data, allow_inf_nan=False)
             return data.decode()
     except Exception as error:  # a serializer of the user's may raise anything
         raise ConfigError(f"{what} is not JSON: {shorten(str(error), 200).rstrip('.')}.") from None
     raise ConfigError(
-        f"{what} is {format_size(len(data))} of JSON; the limit is {format_size(MAX_JSON_BYTES)}. "
+        f"{what} is {format_size(len(data))} of JSON; the limit is {format_size(limit)}. "
         "Store the data elsewhere and pass its address."
     )
 

@@ -16,13 +16,17 @@ def postgres():
         yield shared
 
 
-@pytest.fixture
-def url(postgres):
-    """A migrated database of the test's own."""
-    url = postgres.create()
-    with psycopg.connect(url) as connection:
+@pytest.fixture(scope="session")
+def template(postgres):
+    with psycopg.connect(postgres.create()) as connection:
         jobs.migrate(connection)
-    return url
+        return connection.info.dbname
+
+
+@pytest.fixture
+def url(postgres, template):
+    """A migrated database of the test's own."""
+    return postgres.create(f"TEMPLATE {template}")
 
 
 @pytest.fixture

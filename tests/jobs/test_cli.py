@@ -30,8 +30,8 @@ def test_migrate_says_what_it_did_and_the_other_commands_ask_for_it(cli, postgre
     empty = postgres.create()
     with pytest.raises(ConfigError, match="Run: headrace jobs migrate"):
         cli("list", url=empty)
-    assert cli("migrate", "--json", url=empty) == {"version": 1, "applied": [1]}
-    assert cli("migrate", url=empty) == "The jobs schema is already at version 1.\n"
+    assert cli("migrate", "--json", url=empty) == {"version": 2, "applied": [1, 2]}
+    assert cli("migrate", url=empty) == "The jobs schema is already at version 2.\n"
     assert (cli("list", url=empty), cli("list", "--json", url=empty)) == ("No jobs.\n", [])
 
 

@@ -53,7 +53,10 @@ async def use_every_function(mine):
     assert (job.payload, job.run_at, job.state) == (PAYLOAD, TUESDAY, "delayed")
     assert await done(jobs.list_jobs(mine, queue="q", state="delayed")) == [job]
     assert await done(jobs.list_jobs(mine, queue="q", before=id)) == []
+    [child] = await done(jobs.enqueue_many(mine, "children", [jobs.NewJob(1, after=[id] * 201)]))
+    assert (await done(jobs.get(mine, child))).state == "blocked"
     assert (await done(jobs.cancel(mine, id))).state == "cancelled"
+    assert (await done(jobs.wait(mine, id))).state == "cancelled"
     assert (await done(jobs.retry(mine, id))).state == "waiting"
     assert [await done(jobs.once(mine, "credit", "m1")) for _ in range(2)] == [True, False]
     return id
@@ -67,7 +70,7 @@ async def test_jobs_and_effects_commit_and_roll_back_with_sqlalchemy(kind, url, 
         kept = await use_every_function(mine)
         assert jobs.list_jobs(db) == []
         await done(mine.commit())
-    assert [job.id for job in jobs.list_jobs(db)] == [kept]
+    assert [job.id for job in jobs.list_jobs(db, queue="q")] == [kept]
 
 
 @pytest.mark.parametrize("kind", ["session on psycopg2", "async session on psycopg", "async connection"])
@@ -96,7 +99,7 @@ async def test_jobs_and_effects_commit_and_roll_back_with_asyncpg(url, db):
         await dropped.rollback()
         async with mine.transaction():
             kept = await use_every_function(mine)
-    assert [job.id for job in jobs.list_jobs(db)] == [kept]
+    assert [job.id for job in jobs.list_jobs(db, queue="q")] == [kept]
 
 
 @pytest.mark.parametrize("driver", ["psycopg", pytest.param("psycopg2", marks=pytest.mark.slow)])

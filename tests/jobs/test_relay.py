@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from headrace import Worker, jobs
-from headrace.jobs import lost, metrics, pump, relay
+from headrace.jobs import lost, metrics, pump, upkeep
 from headrace.jobs.database import Database
 from tests.support.proxy import Proxy
 from tests.support.running import counter, fill, has_ready, other_client, ready, running, take
@@ -54,12 +54,11 @@ async def test_committed_due_jobs_are_published_in_order_as_plain_json(configure
 
 
 async def test_a_commit_wakes_the_relay_also_after_its_connections_were_lost(
-    configure, url, db, vhost, relaying, monkeypatch
+    configure, url, db, vhost, relaying
 ):
-    monkeypatch.setattr(relay, "POLL_SECONDS", 3600)
     await fill(configure(), "q", [])
     with Proxy(url) as proxy:
-        async with relaying(configure({"url": proxy.url})):
+        async with relaying(configure({"url": proxy.url, "poll_interval": "1h"})):
             for count in (1, 2, 3, 4):
                 jobs.enqueue(db, "q", {})
                 await has_ready(vhost, "q", count)
@@ -226,7 +225,7 @@ def test_claiming_reads_as_few_pages_among_many_finished_jobs_as_among_none(db):
 
 @pytest.mark.slow
 async def test_four_relays_give_each_tick_of_a_schedule_one_job(configure, db, relaying, monkeypatch):
-    monkeypatch.setattr(relay, "REGISTRY", type(REGISTRY)())
+    monkeypatch.setattr(upkeep, "REGISTRY", type(REGISTRY)())
     config = configure({"schedules": {"beat": {"cron": "* * * * * *", "queue": "q", "payload": {"n": 1}}}})
     async with relaying(config), relaying(config), relaying(config), relaying(config):
         await async_until(lambda: len(jobs.list_jobs(db)) >= 4)

@@ -2,11 +2,14 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
+from uuid import uuid4
 
 import psycopg
 import pytest
 
 from headrace import Config, ConfigError, Worker, jobs
+from headrace.core.errors import HeadraceError
+from headrace.jobs import schema
 from headrace.jobs.database import Database, DatabaseError
 from headrace.jobs.schema import VERSION
 from tests.support.proxy import Proxy
@@ -16,11 +19,15 @@ from tests.support.waiting import async_until
 VERSION_1 = Path(__file__).with_name("version_1.sql")  # from pg_dump; never regenerate it
 
 
-def restored(postgres):
+def version_1(postgres):
     url = postgres.create()
     with psycopg.connect(url) as connection:
         connection.execute(VERSION_1.read_text())
-    with psycopg.connect(url) as connection:
+    return url
+
+
+def restored(postgres):
+    with psycopg.connect(url := version_1(postgres)) as connection:
         jobs.migrate(connection)
     return url
 
@@ -77,11 +84,11 @@ async def test_the_encoding_that_initdb_picks_without_a_locale_holds_any_text(po
 
 
 def test_version_1_migrates_to_the_schema_that_a_new_database_gets(postgres, url):
-    def schema(url):
+    def dumped(url):
         dump = subprocess.check_output([postgres.bin / "pg_dump", "--schema-only", url], text=True)
         return [line for line in dump.splitlines() if not line.startswith("\\")]
 
-    assert schema(restored(postgres)) == schema(url)
+    assert dumped(restored(postgres)) == dumped(url)
 
 
 async def test_jobs_stored_by_version_1_open_and_the_unfinished_ones_run(postgres, configure, relaying):
@@ -129,3 +136,34 @@ async def test_a_server_that_stops_answering_is_given_up_and_replaced(url):
                 await database.query("SELECT 1")
             database._timeout = 60
             assert await database.query("SELECT 1") == [(1,)]
+
+
+def test_a_migration_leaves_the_version_that_the_first_release_checks(url, db):
+    assert db.execute("SELECT max(version) FROM headrace_jobs.migrations").fetchone() == (1,)
+    db.execute("INSERT INTO headrace_jobs.additions (version) VALUES (99)")
+    assert jobs.migrate(db) == []
+
+
+def test_a_narrow_login_can_do_after_the_migration_what_it_could_before(postgres):
+    url, login = version_1(postgres), f"Web {uuid4().hex}"
+    with psycopg.connect(url, autocommit=True) as db:
+        db.execute(f'CREATE ROLE "{login}"; GRANT USAGE ON SCHEMA headrace_jobs TO "{login}"')
+        db.execute(f'GRANT SELECT, INSERT ON headrace_jobs.jobs TO "{login}"')
+        with pytest.raises(ConfigError, match=r"earlier release\. Run: headrace jobs migrate"):
+            jobs.enqueue(db, "q", {})
+        assert jobs.migrate(db) == [2]
+        db.execute(f'SET ROLE "{login}"')
+        assert jobs.get(db, jobs.enqueue(db, "q", {}, key=1)).state == "waiting"
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            db.execute("DELETE FROM headrace_jobs.dependencies")
+
+
+@pytest.mark.slow
+def test_a_migration_gives_up_on_an_open_transaction_instead_of_stalling_everyone(postgres, monkeypatch):
+    monkeypatch.setattr(schema, "LOCK_TRIES", 1)
+    with psycopg.connect(url := version_1(postgres)) as forgotten, psycopg.connect(url) as db:
+        forgotten.execute("SELECT FROM headrace_jobs.jobs")
+        with pytest.raises(HeadraceError, match="an open transaction"):
+            jobs.migrate(db)
+        forgotten.rollback()
+        assert jobs.migrate(db) == [2]

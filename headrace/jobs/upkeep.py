@@ -1,0 +1,78 @@
+"""What keeps the table of jobs going, besides running them. Any number of processes can share it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+
+from prometheus_client import REGISTRY
+
+from headrace.config import Config
+from headrace.core.errors import BrokerError, ConfigError
+from headrace.core.timing import Backoff
+from headrace.jobs.database import Database, DatabaseError
+from headrace.jobs.metrics import Census
+from headrace.jobs.notices import Listener
+from headrace.jobs.pruning import prune
+from headrace.jobs.review import Reviewer
+from headrace.jobs.schedules import Schedules
+from headrace.jobs.values import json_text
+from headrace.telemetry.outage import Outage
+
+Step = Callable[[], Awaitable[float]]  # returns the seconds until it should run again
+
+_CHORE_SECONDS = 300
+
+
+class Upkeep:
+    """Listening, releasing held jobs, the schedules, pruning and counting, as steps to `repeat`.
+
+    `database` is for the quick ones; listening and the slow ones each get a connection of their own.
+    `on_notice` is given the payload of each notification, and an empty one whenever jobs may have been
+    released.
+    """
+
+    def __init__(self, config: Config, database: Database, on_notice: Callable[[str], object]) -> None:
+        for name, schedule in config.jobs.schedules.items():
+            json_text(schedule.payload, f"The payload of schedule {name!r}")
+        self.reviewer = Reviewer(config.jobs, database, partial(on_notice, ""))
+        self.chores = Database(config.jobs, f"{database.purpose} chores", timeout=_CHORE_SECONDS)
+        self._listener = Database(config.jobs, f"{database.purpose} listener")
+        self._config = config
+        self._database = database
+        self._on_notice = on_notice
+
+    def open(self, stack: AsyncExitStack) -> list[Step]:
+        """The steps. `stack` closes what they use."""
+        settings, census = self._config.jobs, Census(self._config, self.chores)
+        stack.push_async_callback(self.chores.close)
+        stack.push_async_callback(self._listener.close)
+        REGISTRY.register(census)
+        stack.callback(REGISTRY.unregister, census)
+        return [
+            Listener(settings, self._listener, self._hear).listen,
+            self.reviewer.run,
+            Schedules(settings.schedules, self._database).tick,
+            partial(prune, self.chores, settings),
+            census.refresh,
+        ]
+
+    def _hear(self, payload: str) -> None:
+        if not payload:
+            self.reviewer.wake()
+        self._on_notice(payload)
+
+
+async def repeat(step: Step, outage: Outage) -> None:
+    """Run `step` until cancelled, and wait out every outage."""
+    backoff = Backoff(longest=2)
+    while True:
+        try:
+            pause = await step()
+        except (DatabaseError, BrokerError) as error:
+            outage.begin(step, str(error), needs_a_person=isinstance(error, ConfigError))
+            await backoff.sleep()
+        else:
+            outage.end(step)
+            backoff.reset()
+            await asyncio.sleep(pause)

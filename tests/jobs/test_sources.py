@@ -1,0 +1,172 @@
+"""What a job does whichever source its queue has."""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import timedelta
+
+import psycopg
+import pytest
+
+from headrace import Message, Reject, Worker, jobs
+from headrace.jobs import NewJob
+from tests.support.pgbouncer import pgbouncer
+from tests.support.running import running
+from tests.support.waiting import async_until
+
+
+@pytest.fixture(params=["rabbitmq"])
+def serving(request, configure, relaying):
+    """Runs a handler for queue `q` for the length of a block. No poll comes to the rescue."""
+
+    @asynccontextmanager
+    async def serve(handler, jobs=None, **settings):
+        config, worker = configure({"poll_interval": "1h"} | (jobs or {}), **settings), Worker()
+        worker.handler("q")(handler)
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(running(worker, config))
+            await stack.enter_async_context(relaying(config))
+            yield
+
+    return serve
+
+
+async def test_headers_reach_the_handler_on_every_attempt(db, serving, reaches):
+    headers, seen = {"traceparent": "00-ab-cd-01", "n": 2**40, "more": {"é\0": [1.5, None, True]}}, []
+
+    async def handle(message: Message):
+        seen.append({name: message.headers[name] for name in headers})
+        assert message.attempt == 2
+
+    async with serving(handle, retry_delays=["10ms"]):
+        await reaches(jobs.enqueue(db, "q", {}, headers=headers), "completed")
+    assert seen == [headers] * 2
+
+
+async def test_a_higher_priority_starts_first_but_not_before_it_is_due(db, serving, reaches):
+    order = []
+
+    async def handle(body):
+        order.append(body)
+
+    jobs.enqueue(db, "q", "tomorrow", priority=255, run_at=timedelta(days=1))
+    _, last, *_ = jobs.enqueue_many(db, "q", ["a", "b", NewJob("mid", priority=1), NewJob("top", priority=9)])
+    async with serving(handle, concurrency=1):
+        await reaches(last, "completed")
+    assert order == ["top", "mid", "a", "b"]
+
+
+async def test_a_chain_and_a_fan_in_run_in_order(db, serving, reaches):
+    order = []
+
+    async def handle(body):
+        await asyncio.sleep(0.02 if body == "b" else 0)
+        order.append(body)
+
+    async with serving(handle):
+        with db.transaction():
+            first = jobs.enqueue(db, "q", "first")
+            parts = jobs.enqueue_many(db, "q", [NewJob(name, after=[first]) for name in "abc"])
+            total = jobs.enqueue(db, "q", "total", after=parts)
+            assert (jobs.get(db, total).state, jobs.get(db, total).after) == ("blocked", tuple(parts))
+        await reaches(total, "completed")
+        await reaches(jobs.enqueue(db, "q", "late", after=[total]), "completed")
+    assert (order[0], set(order[1:4]), order[4:]) == ("first", set("abc"), ["total", "late"])
+
+
+async def test_a_parent_that_ends_while_its_childs_transaction_is_open_still_releases_it(
+    url, db, serving, reaches
+):
+    parent = jobs.enqueue(db, "q", {})
+    with psycopg.connect(url) as mine:
+        child = jobs.enqueue(mine, "q", {}, after=[parent])
+        async with serving(lambda: None):
+            await reaches(parent, "completed")
+            mine.commit()
+            await reaches(child, "completed")
+
+
+async def test_a_failed_or_cancelled_parent_blocks_its_child_and_outlives_pruning_until_it_is_retried(
+    db, serving, reaches
+):
+    broken = {"fails"}
+
+    async def handle(body):
+        if body in broken:
+            raise Reject("no")
+
+    done, fails, cancelled, unrelated = jobs.enqueue_many(db, "q", ["done", "fails", "cancelled", "other"])
+    child = jobs.enqueue(db, "q", "child", after=[done, fails, cancelled])
+    grandchild = jobs.enqueue(db, "q", "grandchild", after=[child])
+    jobs.cancel(db, cancelled)
+    async with serving(handle):
+        await reaches(fails, "failed"), await reaches(unrelated, "completed")
+    async with serving(handle, {"keep": "1ms", "keep_failed": "1ms"}):
+        await async_until(lambda: not jobs.get(db, unrelated))
+    assert f"waits for job {fails}, which is failed" in jobs.retry(db, child).last_error
+    assert [job.id for job in jobs.list_jobs(db, state="blocked")] == [grandchild, child]
+    broken.clear()
+    async with serving(handle):
+        jobs.retry(db, fails)
+        await reaches(fails, "completed")
+        with pytest.raises(TimeoutError, match=f"still blocked.* {cancelled}, which is cancelled"):
+            jobs.wait(db, child, timeout=0)
+        jobs.retry(db, cancelled)
+        await reaches(grandchild, "completed")
+    async with serving(handle, {"keep": "1ms"}):
+        await async_until(lambda: not jobs.list_jobs(db))
+
+
+async def test_a_concurrency_key_fills_its_limit_and_holds_up_no_other_key(db, serving, reaches):
+    now, most, go = Counter(), Counter(), asyncio.Event()
+
+    async def handle(customer):
+        now[customer] += 1
+        most[customer] = max(most[customer], now[customer])
+        await go.wait()
+        await asyncio.sleep(0.005)
+        now[customer] -= 1
+
+    limited = [NewJob("big", concurrency_key="big", concurrency_limit=2)] * 8
+    ids = jobs.enqueue_many(db, "q", [*limited, *[NewJob("small", concurrency_key="small")] * 3, "any"])
+    async with serving(handle, concurrency=5):
+        await async_until(lambda: now == {"big": 2, "small": 1, "any": 1})
+        assert jobs.get(db, ids[7]).state == "waiting"
+        go.set()
+        for id in ids:
+            await reaches(id, "completed")
+    assert most == {"big": 2, "small": 1, "any": 1}
+
+
+async def test_a_job_gives_up_its_place_while_it_is_delayed_blocked_or_cancelled(db, serving, reaches):
+    async def handle(body, message: Message):
+        assert body != "fails" or message.attempt == 2
+
+    def enqueue(body, **options):
+        return jobs.enqueue(db, "q", body, concurrency_key=7, **options)
+
+    enqueue("tomorrow", run_at=timedelta(days=1))
+    fails = enqueue("fails")
+    child, after_it = enqueue("child", after=[fails]), enqueue("next", run_at=timedelta(milliseconds=50))
+    async with serving(handle, retry_delays=["1h"]):
+        await reaches(after_it, "completed")
+        assert jobs.get(db, fails).state == "delayed"
+        jobs.cancel(db, enqueue("cancelled", run_at=timedelta(days=1)))
+        jobs.retry(db, fails)
+        await reaches(child, "completed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("listen", [None, False])
+async def test_behind_pgbouncer_jobs_run_and_no_notification_reaches_the_application(
+    url, serving, reaches, listen
+):
+    leaked = []
+    with pgbouncer(url, size=1) as pooled, psycopg.connect(pooled, autocommit=True) as application:
+        application.add_notify_handler(leaked.append)
+        async with serving(lambda: None, {"url": pooled, "listen": listen, "poll_interval": "50ms"}):
+            for _ in range(8):
+                parent = jobs.enqueue(application, "q", {}, concurrency_key=1)
+                await reaches(jobs.enqueue(application, "q", {}, after=[parent]), "completed")
+            assert application.execute("SELECT pg_listening_channels()").fetchall() == []
+    assert leaked == []
