@@ -45,6 +45,7 @@ class Database:
     def __init__(self, settings: JobsConfig, purpose: str, *, timeout: float = 30.0) -> None:
         self.purpose = purpose
         self.failures = 0
+        self._settings = settings
         self._conninfo = _conninfo(settings, purpose)
         self._timeout = timeout
         self._connection: psycopg.AsyncConnection[Row] | None = None
@@ -94,6 +95,8 @@ class Database:
                 raise
 
     async def _connect(self) -> psycopg.AsyncConnection[Row]:
+        with suppress(ConfigError):  # a url_file that is being rewritten leaves the last URL in force
+            self._conninfo = _conninfo(self._settings.reread(), self.purpose)
         # Unprepared, because a plan made while the table was small would scan it when it is large.
         connection = self._connection = await psycopg.AsyncConnection[Row].connect(
             self._conninfo, autocommit=True, prepare_threshold=None

@@ -12,6 +12,7 @@ from headrace.core.errors import HeadraceError
 from headrace.jobs import schema
 from headrace.jobs.database import Database, DatabaseError
 from headrace.jobs.schema import VERSION
+from tests.support.postgres import PASSWORD
 from tests.support.proxy import Proxy
 from tests.support.running import running
 from tests.support.waiting import async_until
@@ -167,3 +168,15 @@ def test_a_migration_gives_up_on_an_open_transaction_instead_of_stalling_everyon
             jobs.migrate(db)
         forgotten.rollback()
         assert jobs.migrate(db) == [2]
+
+
+async def test_a_new_connection_reads_the_url_file_again(url, tmp_path):
+    (file := tmp_path / "url").write_text(url.replace(PASSWORD, "old"))
+    async with Database(Config(jobs={"url_file": file}).jobs, "test") as database:
+        with pytest.raises(ConfigError, match="authentication failed"):
+            await database.open()
+        file.write_text(url)
+        await database.open()
+        await database.close()
+        file.write_text("")
+        assert await database.query("SELECT 1") == [(1,)]
