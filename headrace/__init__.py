@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from headrace.core.errors import ConfigError
     from headrace.core.message import Message
     from headrace.core.verdicts import Reject, Retry
-    from headrace.publisher import Publisher
+    from headrace.publisher import Publisher, SyncPublisher
     from headrace.worker.worker import Worker
 
-__all__ = ["Config", "ConfigError", "Message", "Publisher", "Reject", "Retry", "Worker"]
+__all__ = ["Config", "ConfigError", "Message", "Publisher", "Reject", "Retry", "SyncPublisher", "Worker"]
 
 if not TYPE_CHECKING:
     # Loaded on first use, so that the calculator pays for neither pydantic nor the AMQP stack.
@@ -22,7 +22,7 @@ if not TYPE_CHECKING:
                 import headrace.core.errors as home
             case "Message":
                 import headrace.core.message as home
-            case "Publisher":
+            case "Publisher" | "SyncPublisher":
                 import headrace.publisher as home
             case "Reject" | "Retry":
                 import headrace.core.verdicts as home

@@ -4,8 +4,8 @@ import asyncio
 from functools import partial
 
 from headrace.amqp.confirming import ConfirmingChannel
-from headrace.amqp.link import Link
-from headrace.core.errors import BrokerError, PublishError, PublishUnknown
+from headrace.amqp.link import Link, LoginRefused
+from headrace.core.errors import BrokerError, PublishError, PublishRefused, PublishUnknown
 from headrace.core.timing import Backoff, Deadlines
 from headrace.core.units import format_duration
 
@@ -30,16 +30,34 @@ class Sender:
         """The channel, opened with one try if need be."""
         async with self._opening:
             if self._channel is None or not self._channel.is_open:
-                self._channel = await self._link.channel(ConfirmingChannel)
+                self._channel = await self._new_channel()
             return self._channel
+
+    async def keep_opening(self) -> ConfirmingChannel:
+        """The channel, however many tries it takes. A login that has never worked gets only one."""
+        backoff = Backoff(longest=2)
+        while True:
+            try:
+                channel = await self.open()
+            except BrokerError as error:
+                if isinstance(error, LoginRefused) and self._channel is None:
+                    raise PublishRefused(str(error)) from None
+                self._last_failure = str(error)
+                await backoff.sleep()
+            else:
+                self._last_failure = ""
+                return channel
 
     async def publish(self, route: bytes, properties: bytes, body: bytes) -> None:
         """Return once a queue has stored the message, or raise a `PublishError`."""
         await (await self.send(route, properties, body))
 
-    async def send(self, route: bytes, properties: bytes, body: bytes) -> asyncio.Future[None]:
-        """Wait for a connection and for room in the window. The future has the outcome."""
-        confirm = asyncio.get_running_loop().create_future()
+    async def send(
+        self, route: bytes, properties: bytes, body: bytes, confirm: asyncio.Future[None] | None = None
+    ) -> asyncio.Future[None]:
+        """Wait for a connection and for room in the window. The future, or `confirm`, has the outcome."""
+        if confirm is None:
+            confirm = asyncio.get_running_loop().create_future()
         self._unanswered.add(confirm)
         channel = self._channel
         try:
@@ -47,15 +65,15 @@ class Sender:
                 await self._window.acquire()
             else:
                 channel = await self._wait_for_room()
+        except PublishError as error:
+            self._resolve(confirm, error)
         except BaseException:
-            self._resolve(confirm, None)
+            self._unanswered.discard(confirm)
+            confirm.cancel()
             raise
-        if channel:
+        else:
             self._deadlines.add(confirm)
             channel.publish(route, properties, body, partial(self._answer, confirm))
-        else:
-            why = self._last_failure or "The broker is not confirming; it may be in a memory or disk alarm."
-            self._resolve(confirm, self._unknown(f"it could not be sent. {why}"))
         return confirm
 
     async def flush(self) -> None:
@@ -63,29 +81,29 @@ class Sender:
         if self._unanswered:
             await asyncio.wait(self._unanswered)
 
-    async def _wait_for_room(self) -> ConfirmingChannel | None:
+    @property
+    def obstacle(self) -> str:
+        """Why messages are waiting to be sent, as far as that is known."""
+        return self._last_failure or "The broker is not confirming; it may be in a memory or disk alarm."
+
+    def not_sent(self) -> PublishUnknown:
+        """The error for a message that waited out the timeout before it could be sent."""
+        return self._unknown(f"it could not be sent. {self.obstacle}")
+
+    async def _new_channel(self) -> ConfirmingChannel:
+        return await self._link.channel(ConfirmingChannel)
+
+    async def _wait_for_room(self) -> ConfirmingChannel:
         try:
             async with asyncio.timeout(self._timeout):
                 await self._window.acquire()
                 try:
-                    return await self._reconnect()
+                    return await self.keep_opening()
                 except BaseException:
                     self._window.release()
                     raise
         except TimeoutError:
-            return None
-
-    async def _reconnect(self) -> ConfirmingChannel:
-        backoff = Backoff(longest=2)
-        while True:
-            try:
-                channel = await self.open()
-            except BrokerError as error:
-                self._last_failure = str(error)
-                await backoff.sleep()
-            else:
-                self._last_failure = ""
-                return channel
+            raise self.not_sent() from None
 
     def _answer(self, confirm: asyncio.Future[None], error: PublishError | None) -> None:
         self._window.release()

@@ -33,6 +33,22 @@ class PublishUnknown(PublishError):
     """No answer came. The message may be stored, so sending it again may duplicate it."""
 
 
+class RequestFailed(HeadraceError):
+    """The handler of a request failed for good. `reason` and `error` are those of its dead letter."""
+
+    def __init__(self, reason: str, error: str) -> None:
+        super().__init__(reason, error)
+        self.reason = reason
+        self.error = error
+
+    def __str__(self) -> str:
+        return f"The request failed ({self.reason}): {self.error}"
+
+
+class RequestTimeout(HeadraceError, TimeoutError):
+    """No reply came in time. The request may still be handled."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, with a leading space; empty if none is near."""
     by_folded = {choice.lower(): choice for choice in choices}

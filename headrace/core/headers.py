@@ -8,6 +8,7 @@ REDELIVERED = "x-headrace-redelivered"  # on the copy of a message that a consum
 REASON = "x-headrace-reason"  # of the last failure that was copied
 ERROR = "x-headrace-error"
 FAILED_AT = "x-headrace-failed-at"  # Unix milliseconds
+EXPIRES_AT = "x-headrace-expires-at"  # Unix milliseconds after which no attempt starts
 
 # A copy cannot keep these where they were: the broker would act on them again.
 CC = "x-headrace-cc"

@@ -1,150 +1,131 @@
-"""`Publisher`: persistent, mandatory, confirmed messages."""
+"""`Publisher`: persistent, mandatory, confirmed messages, from async code."""
 
 import asyncio
-import os
-from collections.abc import Mapping
-from functools import cache
-from typing import Self
+from typing import Any, Self, Unpack
 
-from headrace.amqp import frames
-from headrace.amqp.declare import declare
-from headrace.amqp.link import Link
-from headrace.amqp.properties import Properties
-from headrace.amqp.sender import Sender
 from headrace.config import Config
-from headrace.config.bus import MAX_TYPE_BYTES, is_event_type
-from headrace.config.topology import topology
-from headrace.core import headers as names
-from headrace.core.bodies import encode_body
-from headrace.core.errors import ConfigError, PublishRefused, PublishReturned
-from headrace.core.timing import now_ms
-from headrace.telemetry import metrics
-
-# A handler may pass on the headers that it received; a new message must not inherit these.
-_NOT_INHERITED = {
-    *names.HISTORY,
-    *names.BROKERS,
-    names.ROUTING_KEY,
-    "CC",
-    "BCC",
-    names.USER_ID,
-    names.EXPIRATION,
-}
+from headrace.publisher.outgoing import (
+    Duration,
+    EventOptions,
+    Headers,
+    Options,
+    Outgoing,
+    new_id,
+    seconds,
+    to_bus,
+    to_exchange,
+    to_queue,
+)
+from headrace.publisher.sessions import Sessions
 
 
 class Publisher:
-    """Use it as `async with Publisher() as publisher`. It reconnects by itself, and never resends.
+    """Publishes from async code. It reconnects by itself, and never resends.
+
+    `async with Publisher() as publisher` connects at once. Without the block it connects on first use,
+    once for each event loop, and `close()` ends it.
 
     At most `window` messages are unconfirmed. A message waits at most `timeout` seconds to be
     sent, and as long again for its confirm.
     """
 
     def __init__(self, config: Config | None = None, *, window: int = 256, timeout: float = 30.0) -> None:
-        if window < 1 or not timeout > 0:
-            raise ConfigError(f"window and timeout must be more than 0, not {window!r} and {timeout!r}.")
-        self._config = config or Config.load()
-        self._link = Link(self._config.broker, "publisher")
-        self._sender = Sender(self._link, window=window, timeout=timeout)
-        self._is_open = False
-        self._trace = None
-        if self._config.tracing.enabled:
-            from headrace.telemetry.tracing import trace_publish
-
-            self._trace = trace_publish
+        self._sessions = Sessions(config, window, timeout)
+        self._config = self._sessions.config
 
     async def __aenter__(self) -> Self:
-        await self._link.__aenter__()
+        self._sessions.is_closed = False
         try:
-            await self._sender.open()
+            await self._sessions.current().open()
         except BaseException:
-            await self._link.close()
+            await self._sessions.disconnect(flush=False)
             raise
-        self._is_open = True
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._is_open = False
-        try:
-            if kind is None or issubclass(kind, Exception):
-                await self._sender.flush()
-        finally:
-            await self._link.close()
+        self._sessions.is_closed = True
+        await self._sessions.disconnect(flush=kind is None or issubclass(kind, Exception))
+
+    async def close(self) -> None:
+        """Wait for the outcome of every message sent so far, and disconnect."""
+        await self.__aexit__(None)
 
     async def declare(self, queue: str) -> None:
         """Create the queue and its companions as a worker with this config would."""
-        await declare(self._link, topology(queue, self._config.queue(queue)))
+        await self._sessions.current().declare(queue)
 
     async def publish(
-        self, queue: str, body: object, *, id: str | None = None, headers: Mapping[str, object] | None = None
+        self,
+        queue: str,
+        body: object,
+        *,
+        id: str | None = None,
+        headers: Headers = None,
+        **options: Unpack[Options],
     ) -> str:
         """Store one message, and return its id. The body is bytes, text, or anything that can be JSON.
 
         Raises `PublishRefused` or `PublishReturned` if it was not stored, `PublishUnknown` if it may be.
         """
-        id = _id(id)
-        await (await self.send(queue, body, id=id, headers=headers))
+        id = new_id(id)
+        await (await self.send(queue, body, id=id, headers=headers, **options))
         return id
 
     async def send(
-        self, queue: str, body: object, *, id: str | None = None, headers: Mapping[str, object] | None = None
+        self,
+        queue: str,
+        body: object,
+        *,
+        id: str | None = None,
+        headers: Headers = None,
+        **options: Unpack[Options],
     ) -> asyncio.Future[None]:
         """Like `publish`, but waits only for room in the window. Await the future for the outcome."""
-        return await self._send(queue, body, id, headers)
+        return await self._sessions.current().send(to_queue(self._config, queue, body, id, headers, options))
+
+    async def publish_to(
+        self,
+        exchange: str,
+        routing_key: str,
+        body: object,
+        *,
+        id: str | None = None,
+        headers: Headers = None,
+        **options: Unpack[Options],
+    ) -> str:
+        """Like `publish`, through an exchange. Raises `PublishReturned` if it routes to no queue."""
+        return await self._store(to_exchange(exchange, routing_key, body, id, headers, options))
 
     async def publish_event(
-        self, type: str, body: object, *, id: str | None = None, headers: Mapping[str, object] | None = None
+        self,
+        type: str,
+        body: object,
+        *,
+        id: str | None = None,
+        headers: Headers = None,
+        **options: Unpack[EventOptions],
     ) -> str:
         """Like `publish`, for an event with a dotted `type`. The bus's rules choose where it goes."""
-        if not is_event_type(type):
-            raise ConfigError(f"An event's type is text of 1 to {MAX_TYPE_BYTES} bytes, not {type!r:.80}.")
-        id = _id(id)
-        await (await self._send(self._config.bus.queue, body, id, headers, type))
-        return id
+        return await self._store(to_bus(self._config, type, body, id, headers, options))
 
-    async def _send(
-        self, queue: str, body: object, id: str | None, headers: Mapping[str, object] | None, type: str = ""
-    ) -> asyncio.Future[None]:
-        if not self._is_open:
-            raise RuntimeError("Use the publisher inside `async with Publisher() as publisher`.")
-        data, content_type = encode_body(body)
-        id = _id(id)
-        own = (
-            {name: value for name, value in headers.items() if name not in _NOT_INHERITED} if headers else {}
-        )
-        own[names.ENQUEUED_AT] = now_ms()
-        if type:
-            own[names.ROUTING_KEY] = type
-        end_span = self._trace(queue, id, own) if self._trace else None
-        properties = Properties.persistent(own, message_id=id, content_type=content_type).encode()
-        target = _target(queue)
-        confirm = await self._sender.send(target.route, properties, data)
-        target.published.inc()
-        confirm.add_done_callback(target.count)
-        if end_span:
-            confirm.add_done_callback(end_span)
-        return confirm
+    async def request(
+        self,
+        queue: str,
+        body: object,
+        *,
+        timeout: Duration | None = None,
+        id: str | None = None,
+        headers: Headers = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Publish, and return the reply. `timeout` covers both, and defaults to the publisher's.
 
+        Raises `RequestFailed` if the handler failed for good, and `RequestTimeout` if no reply came.
+        """
+        limit = self._sessions.timeout if timeout is None else seconds("timeout", timeout)
+        outgoing = to_queue(self._config, queue, body, id, headers, options)
+        return await self._sessions.current().request(outgoing, limit)
 
-class _Target:
-    def __init__(self, queue: str) -> None:
-        self.route = frames.route("", queue)
-        self.published = metrics.PUBLISHED.labels(queue)
-        self._results = {result: metrics.PUBLISH_RESULTS.labels(queue, result) for result in metrics.RESULTS}
-
-    def count(self, confirm: asyncio.Future[None]) -> None:
-        if confirm.cancelled():
-            result = "unknown"
-        elif (error := confirm.exception()) is None:
-            result = "confirmed"
-        elif isinstance(error, PublishRefused):
-            result = "refused"
-        else:
-            result = "returned" if isinstance(error, PublishReturned) else "unknown"
-        self._results[result].inc()
-
-
-_target = cache(_Target)
-
-
-def _id(given: object) -> str:
-    return os.urandom(16).hex() if given in (None, "") else str(given)
+    async def _store(self, outgoing: Outgoing) -> str:
+        await (await self._sessions.current().send(outgoing))
+        return outgoing.id

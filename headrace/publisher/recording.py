@@ -1,0 +1,50 @@
+"""Recording what publishers would send, in place of sending it. `headrace.testing` builds on this."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from headrace.core.errors import RequestTimeout
+from headrace.publisher.outgoing import Outgoing
+
+
+class Recorder:
+    """Stands in for a session. It confirms every message, and asks `answer` for the reply to a request."""
+
+    def __init__(self, answer: Callable[[Outgoing], object] | None) -> None:
+        self.sent: list[Outgoing] = []
+        self._answer = answer
+
+    async def open(self) -> None:
+        pass
+
+    async def declare(self, queue: str) -> None:
+        pass
+
+    async def send(self, outgoing: Outgoing) -> asyncio.Future[None]:
+        self.sent.append(outgoing)
+        confirm: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        confirm.set_result(None)
+        return confirm
+
+    async def request(self, outgoing: Outgoing, timeout: float) -> Any:
+        self.sent.append(outgoing)
+        if self._answer is None:
+            raise RequestTimeout(f"No reply from {outgoing.queue!r}: messages are being recorded, not sent.")
+        return self._answer(outgoing)
+
+
+active_recorder: ContextVar[Recorder | None] = ContextVar("headrace_recorder", default=None)
+
+
+@contextmanager
+def recording(answer: Callable[[Outgoing], object] | None = None) -> Iterator[list[Outgoing]]:
+    """In this context, and in the tasks and threads that inherit it, no publisher reaches a broker."""
+    recorder = Recorder(answer)
+    token = active_recorder.set(recorder)
+    try:
+        yield recorder.sent
+    finally:
+        active_recorder.reset(token)
