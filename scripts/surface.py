@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from headrace import Config
+from headrace.amqp import delays
 from headrace.config.topology import topology
 from headrace.telemetry import metrics
 from scripts.walk import commands, tables
@@ -99,6 +100,8 @@ def _broker() -> Iterator[str]:
         yield from (
             f"queue {queue} {json.dumps(arguments, sort_keys=True)}" for queue, arguments in declared.queues
         )
+    for queue, arguments in delays.queues("", "plain"):
+        yield f"queue {queue} {json.dumps(arguments, sort_keys=True)}"
     for source in (ROOT / "headrace").rglob("*.py"):
         yield from (f"header {name}" for name in re.findall(r'"(x-headrace-[a-z-]+)"', source.read_text()))
 

@@ -57,11 +57,17 @@ def route(delay: float, lane: str, to: str) -> tuple[str, dict[str, str]]:
     return _exchange(levels - 1), headers | {_TO: to}
 
 
-def level_queue(level: int, lane: str) -> tuple[str, Arguments]:
+def queues(exchange: str, routing_key: str) -> list[tuple[str, Arguments]]:
+    """Every queue that delayed messages for one destination can make, with its arguments."""
+    levels = [_level_queue(level, lane) for lane in ("normal", "high") for level in range(len(_LEVELS))]
+    return [*levels, _last_queue(exchange, routing_key), (UNROUTABLE, _STORING)]
+
+
+def _level_queue(level: int, lane: str) -> tuple[str, Arguments]:
     return f"{_exchange(level)}.{lane}", _expiring(_TICK * 2**level, _exchange(level - 1))
 
 
-def last_queue(exchange: str, routing_key: str) -> tuple[str, Arguments]:
+def _last_queue(exchange: str, routing_key: str) -> tuple[str, Arguments]:
     return PREFIX + destination(exchange, routing_key), _expiring(0, exchange)
 
 
@@ -74,7 +80,7 @@ class DelayChannel(Channel):
         await self.bind(UNROUTABLE, UNROUTABLE, "")
         await self._declare_headers_exchange(_DUE, {"alternate-exchange": UNROUTABLE})
         await self._attach(
-            *last_queue(exchange, routing_key), _DUE, {_TO: destination(exchange, routing_key)}
+            *_last_queue(exchange, routing_key), _DUE, {_TO: destination(exchange, routing_key)}
         )
 
     async def declare_level(self, level: int, lane: str) -> None:
@@ -85,7 +91,7 @@ class DelayChannel(Channel):
         await self._call(
             lambda: self._inner.exchange_bind(_exchange(level - 1), exchange, arguments=skipping)
         )
-        await self._attach(*level_queue(level, lane), exchange, {header: lane})
+        await self._attach(*_level_queue(level, lane), exchange, {header: lane})
 
     async def find_exchange(self, name: str) -> None:
         """A missing exchange closes the channel with NOT_FOUND."""

@@ -4,7 +4,8 @@ import asyncio
 from functools import partial
 
 from headrace.amqp.confirming import ConfirmingChannel
-from headrace.amqp.link import Link, LoginRefused
+from headrace.amqp.endpoints import LoginRefused
+from headrace.amqp.link import Link
 from headrace.core.errors import BrokerError, PublishError, PublishRefused, PublishUnknown
 from headrace.core.timing import Backoff, Deadlines
 from headrace.core.units import format_duration

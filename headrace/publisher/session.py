@@ -7,8 +7,9 @@ from typing import Any
 
 from headrace.amqp import delays, frames, table
 from headrace.amqp.declare import declare
+from headrace.amqp.endpoints import Endpoints
 from headrace.amqp.errors import Closed
-from headrace.amqp.link import Link, node_urls
+from headrace.amqp.link import Link
 from headrace.amqp.requesting import REPLY_TO, RequestSender
 from headrace.amqp.sender import Sender
 from headrace.config import Config
@@ -122,11 +123,10 @@ class Session:
 def _tracer(config: Config) -> Callable[[Outgoing, Confirm], None]:
     from headrace.telemetry.tracing import trace_publish
 
-    node = node_urls(config.broker)[0]
-    server = node.host or "", node.port or 0
+    node = Endpoints(config.broker).current()[0]
 
     def trace(outgoing: Outgoing, confirm: Confirm) -> None:
-        headers, confirm.end_span = trace_publish(outgoing.exchange, outgoing.message, server)
+        headers, confirm.end_span = trace_publish(outgoing.exchange, outgoing.message, (node.host, node.port))
         outgoing.add_headers(headers)
 
     return trace

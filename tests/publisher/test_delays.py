@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from yarl import URL
 
 from headrace import Message, Publisher, Worker
 from headrace.amqp import delays
@@ -116,29 +115,22 @@ async def test_a_delay_goes_through_an_exchange_with_its_routing_key(vhost):
 
 
 @pytest.mark.slow
-async def test_the_documented_permissions_are_enough_and_a_login_without_them_is_told(vhost):
+async def test_the_documented_permissions_are_enough_and_a_login_without_them_is_told(vhost, make_user):
     await fill(vhost.config(), "q", [])
-    user, own = vhost.name, r"^headrace\.delay\."
-    config = vhost.config(broker={"url": str(URL(vhost.url).with_user(user).with_password("secret"))})
-    vhost.api(f"users/{user}", "PUT", {"password": "secret", "tags": ""})
-    vhost.api(
-        f"permissions/{{vhost}}/{user}", "PUT", {"configure": "", "write": r"^amq\.default$", "read": ""}
-    )
-    async with Publisher(config) as publisher:
+    own, default = r"^headrace\.delay\.", r"^amq\.default$"
+    async with Publisher(make_user(configure="", write=default, read="").config()) as publisher:
         with pytest.raises(PublishRefused, match="needs configure, write and read permission"):
             await publisher.publish("q", b"", delay=1)
         await publisher.publish("q", b"now")
-    allowed = {"configure": own, "write": own + r"|^amq\.default$", "read": own}
-    vhost.api(f"permissions/{{vhost}}/{user}", "PUT", allowed)
-    async with Publisher(config) as publisher:
+    async with Publisher(make_user(configure=own, write=f"{own}|{default}", read=own).config()) as publisher:
         await publisher.publish("q", b"later", delay=1)
     await has_ready(vhost, "q", 2)
-    vhost.api(f"users/{user}", "DELETE")
 
 
 @pytest.mark.slow
 async def test_a_waiting_message_survives_the_death_of_the_broker(own_broker, own_vhost):
     await fill(own_vhost.config(), "q", [b"kept"], delay=11)
+    own_broker.save_declarations()
     own_broker.kill()
     await asyncio.to_thread(own_broker.start)
     assert (await take(own_vhost, "q", 1))[0].body == b"kept"
