@@ -89,6 +89,7 @@ def _metrics() -> Iterator[str]:
         "result": metrics.RESULTS,
     }.items():
         yield from (f"label {label}={value}" for value in values)
+    yield from (f"label reason={value}" for value in metrics.STALLS)
 
 
 def _broker() -> Iterator[str]:

@@ -14,6 +14,9 @@ class Acks:
     def is_open(self, tag: int) -> bool:
         return tag in self._open
 
+    def any_open(self) -> bool:
+        return bool(self._open)
+
     def finish(self, tag: int) -> None:
         """`tag` is to be acked by the next batch."""
         del self._open[tag]

@@ -1,15 +1,16 @@
 """A channel: aiormq does its calls, and we write its per-message frames."""
 
 import asyncio
+import math
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextlib import suppress
 from typing import Any, TypeVar
 
+from aiormq import ChannelClosed, spec
 from aiormq.abc import AbstractChannel
 
 from headrace.amqp.errors import Closed
 from headrace.amqp.transport import Socket
-from headrace.core.errors import BrokerError
 from headrace.core.tasks import abandonable
 
 T = TypeVar("T")
@@ -35,6 +36,10 @@ async def answer(call: Coroutine[Any, Any, T], closed: asyncio.Future[Closed], t
     raise Closed("the call was cut off" if task.cancelled() else describe(task.exception()))
 
 
+async def _result_of(task: asyncio.Task[T]) -> T:
+    return await asyncio.shield(task)
+
+
 def describe(error: BaseException | None) -> str:
     return str(error) or type(error).__name__
 
@@ -54,6 +59,17 @@ class Channel:
         self._frame_max = frame_max
         self._outgoing: list[bytes] = []
         self._flush_due = False
+        self._longest_silence: float = 1.5 * inner.connection.connection_tune.heartbeat or math.inf
+        self._broker_closed = False
+        self._closing: asyncio.Task[bool] | None = None
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether nothing has been read for so long that the broker may have hung up without our seeing it.
+
+        That is so after a handler has blocked the event loop, until the loop reads the socket again.
+        """
+        return time.monotonic() - self._socket.stream.heard_at > self._longest_silence
 
     async def declare_queue(self, name: str, arguments: Mapping[str, Any]) -> None:
         await self._call(lambda: self._inner.queue_declare(name, durable=True, arguments=dict(arguments)))
@@ -72,13 +88,31 @@ class Channel:
         reply = await self._call(lambda: self._inner.queue_declare(queue, passive=True))
         return reply.message_count or 0, reply.consumer_count or 0
 
-    async def close(self) -> None:
-        """Send what is queued, then close. The broker requeues every delivery that is not settled."""
+    async def close(self, timeout: float = CLOSE_TIMEOUT) -> bool:
+        """Send what is queued, then close. The broker requeues every delivery that is not settled.
+
+        True if the broker answered in time, and so has read all that came before. The close is sent once
+        and never withdrawn: at a second one, the broker would close the whole connection.
+        """
         self._flush()
         self.mark_closed(Closed("the channel was closed"))
-        if not self._inner.is_closed:
-            with suppress(BrokerError):
-                await answer(self._inner.close(), self._loop.create_future(), CLOSE_TIMEOUT)
+        if (closing := self._start_closing()) is None:
+            return False
+        await asyncio.wait([closing], timeout=timeout)
+        return closing.done() and not closing.cancelled() and closing.result()
+
+    def _start_closing(self) -> asyncio.Task[bool] | None:
+        if self._closing is None and not self._broker_closed and not self._inner.is_closed:
+            self._closing = abandonable(self._send_close())
+        return self._closing
+
+    async def _send_close(self) -> bool:
+        # Not aiormq's `close`, which sends a second close when the first takes longer than a heartbeat.
+        try:
+            await self._inner.rpc(spec.Channel.Close(reply_code=200, class_id=0, method_id=0))  # type: ignore[attr-defined]
+        except Exception as error:  # aiormq ends the call with an error that has no code when all went well
+            return type(error) is ChannelClosed and error.args[0] is None
+        return True
 
     def mark_closed(self, reason: Closed) -> None:
         if self.is_open:
@@ -88,6 +122,7 @@ class Channel:
 
     def on_frames(self, method: bytes, properties: bytes, body: bytes) -> None:
         """Subclasses take the methods that they expect first. All that is left is a close."""
+        self._broker_closed = True
         self.mark_closed(Closed.from_frame(method))
 
     def _on_closed(self, reason: Closed) -> None:
@@ -100,11 +135,13 @@ class Channel:
         if not self.is_open:
             raise self.closed.result().again()
         self._flush()
+        # A call is never cancelled, since aiormq would close the channel under its messages and its acks.
+        calling = abandonable(run())
         try:
-            return await answer(run(), self.closed, CALL_TIMEOUT)
-        except BaseException as error:
-            # aiormq closes a channel whose call was cancelled.
-            self.mark_closed(error if isinstance(error, Closed) else Closed("a call was cancelled"))
+            return await answer(_result_of(calling), self.closed, CALL_TIMEOUT)
+        except Closed as error:
+            self.mark_closed(error)
+            self._start_closing()
             raise
 
     def _write(self, frames: bytes) -> None:

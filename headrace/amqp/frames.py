@@ -24,6 +24,11 @@ def nack(channel: int, tag: int, *, requeue: bool) -> bytes:
     return _SETTLE.pack(METHOD, channel, 13, 60, 120, tag, requeue << 1, END)
 
 
+def reject(channel: int, tag: int) -> bytes:
+    """A requeue that counts against the delivery limit on every version. On RabbitMQ 4.3 a nack does not."""
+    return _SETTLE.pack(METHOD, channel, 13, 60, 90, tag, True, END)
+
+
 def get(channel: int, queue: str) -> bytes:
     return _frame(METHOD, channel, b"\x00\x3c\x00\x46\0\0" + short_string(queue) + b"\0")
 

@@ -1,6 +1,7 @@
 """The consuming side of a channel: deliveries in, acks out."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from headrace.core.message import Message, envelope_of
 _RENAMED = {"CC", names.CC}
 _BURST = 16
 _BURST_SECONDS = 2
+_UNNOTICED_SECONDS = 60
 
 
 class RawMessage:
@@ -89,6 +91,20 @@ class ReceivingChannel(Channel):
         self._getting: asyncio.Future[RawMessage | None] | None = None
         self._inner.on_consumer_cancel_callbacks.add(self._on_cancelled)  # type: ignore[attr-defined, unused-ignore]
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether it holds a message, or has acks that may still be on their way."""
+        return self.is_open and (self._acks.any_open() or self._seconds_since_ack() < _BURST_SECONDS)
+
+    @property
+    def has_acked_lately(self) -> bool:
+        """Whether an ack may have been lost with the connection, without the heartbeats showing it yet."""
+        return self._seconds_since_ack() < _UNNOTICED_SECONDS
+
+    def _seconds_since_ack(self) -> float:
+        self._flush()
+        return time.monotonic() - self._sent_at[-1] if self._sent_at else math.inf
+
     async def consume(
         self, queue: str, receive: Callable[[RawMessage], object], *, prefetch: int, priority: int = 0
     ) -> None:
@@ -124,9 +140,16 @@ class ReceivingChannel(Channel):
         return held
 
     def nack(self, message: RawMessage, *, requeue: bool) -> bool:
+        return self._refuse(message, frames.nack(self.number, message.tag, requeue=requeue))
+
+    def reject(self, message: RawMessage) -> bool:
+        """Requeue the message, and have that count against its delivery limit."""
+        return self._refuse(message, frames.reject(self.number, message.tag))
+
+    def _refuse(self, message: RawMessage, frame: bytes) -> bool:
         if held := self.is_open and self._acks.is_open(message.tag):
             self._acks.forget(message.tag)
-            self._write(frames.nack(self.number, message.tag, requeue=requeue))
+            self._write(frame)
         return held
 
     async def let_acks_land(self, queue: str) -> None:
@@ -141,7 +164,7 @@ class ReceivingChannel(Channel):
             await asyncio.sleep(min(0.5 + 10 * (time.monotonic() - started), 2))
 
     def on_frames(self, method: bytes, properties: bytes, body: bytes) -> None:
-        if not self.is_open:
+        if not self.is_open and not method.startswith(reader.CHANNEL_CLOSE):
             return
         if method.startswith(reader.DELIVER):
             delivery = RawMessage(self, method[5 + method[4] :], properties, body)  # past the consumer tag

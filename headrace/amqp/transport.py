@@ -46,18 +46,20 @@ class _Stream(asyncio.StreamReader):
     def __init__(self, frames: FrameReader, on_lost: Callable[[str], None]) -> None:
         super().__init__()
         self.handshaken = False
+        self.heard_at = time.monotonic()
         self._frames = frames
         self._on_lost = on_lost
         self._next_sign_of_life = 0.0
 
     def feed_data(self, data: bytes) -> None:  # type: ignore[override]
+        self.heard_at = now = time.monotonic()
         try:
             passed = self._frames.feed(data)
         except NotAmqp as error:
             self.set_exception(ConnectionError(f"the peer does not speak AMQP 0-9-1 ({error})"))
             return
         # A busy broker sends no heartbeats, and aiormq does not see the frames that we lift.
-        if self.handshaken and (now := time.monotonic()) >= self._next_sign_of_life:
+        if self.handshaken and now >= self._next_sign_of_life:
             self._next_sign_of_life = now + _LIVENESS_INTERVAL
             passed += HEARTBEAT_FRAME
         super().feed_data(passed)

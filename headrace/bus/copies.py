@@ -11,7 +11,6 @@ from headrace.amqp.properties import for_copy
 from headrace.amqp.receiving import raw_of
 from headrace.amqp.sender import Sender
 from headrace.config.topology import ENDLESS_DELIVERY_LIMIT, Arguments, Topology
-from headrace.consumer.extensions import JOB_HEADER
 from headrace.core import headers as names
 from headrace.core.errors import BrokerError, PublishError, PublishReturned
 from headrace.core.message import Message
@@ -25,7 +24,7 @@ _ARGUMENTS: Arguments = {
     "x-overflow": "reject-publish",
 }
 # An event can be a job. Redriven with the mark of that completed job, it would be acked unrouted.
-_NOT_COPIED = (*names.HISTORY, JOB_HEADER)
+_NOT_COPIED = (*names.HISTORY, names.JOB)
 
 
 def fresh_copy(message: Message, add: Mapping[str, object] | None = None) -> bytes:

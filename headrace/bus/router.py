@@ -7,6 +7,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.declare import count, declare
@@ -24,6 +25,7 @@ from headrace.config.topology import topology
 from headrace.core import headers as names
 from headrace.core.errors import ConfigError
 from headrace.core.message import Message
+from headrace.core.tasks import Background
 from headrace.core.verdicts import InvalidBody
 from headrace.worker.worker import Worker
 
@@ -115,15 +117,12 @@ class _Router:
                 await held.declare()
                 await self._provide(name, link)
                 self._targets[name] = Target(intake, name, held, out, patience=timeout / 3)
-            tasks = [
-                asyncio.create_task(target.forward_held(link, each)) for target in self._targets.values()
-            ]
-            try:
+            async with Background() as background:
+                for name, target in self._targets.items():
+                    background.start(
+                        f"{name}: forwarding held copies", partial(target.forward_held, link, each)
+                    )
                 yield
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
 
     async def _provide(self, target: str, link: Link) -> None:
         """A queue's arguments are fixed at creation, so we create only a target whose settings we know."""

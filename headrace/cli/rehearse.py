@@ -21,6 +21,7 @@ from headrace.rehearsal.comparison import compare
 from headrace.rehearsal.rehearsal import Measured, open_rehearsal
 from headrace.rehearsal.script import Script
 from headrace.worker.loading import load_worker
+from headrace.worker.worker import application_of
 
 
 @click.command("rehearse", epilog=SCENARIO_HELP)
@@ -96,15 +97,15 @@ def command(
 
 def _queue_of(target: str, queue: str | None, config: Config) -> str:
     """The queue to rehearse, which must be one that the worker handles."""
-    worker = load_worker(target)
+    application = application_of(load_worker(target))
     names = (
         [queue]
         if queue
-        else [name for name in worker._handlers if name in config.queues] or [*worker._handlers]
+        else [name for name in application.handlers if name in config.queues] or [*application.handlers]
     )
     if len(names) != 1:
         raise ConfigError(f"{target} handles {len(names)} queues. Pick one with --queue: {', '.join(names)}.")
-    worker._handler_of(names[0])
+    application.handler_of(names[0])
     return names[0]
 
 

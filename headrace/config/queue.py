@@ -51,6 +51,10 @@ class QueueConfig(Section):
     """Handlers that run at once. Left out, it is computed."""
     prefetch: Annotated[Count, Field(le=PROTOCOL_LIMIT)] | None = None
     """Messages held at once. Left out, it is computed. The memory cap applies either way."""
+    max_process_messages: Count | None = None
+    """Replace a pool process after this many messages. Only a `cpu` workload has a pool."""
+    max_process_memory: Size | None = None
+    """Replace a pool process that has more resident memory than this after a message."""
     adaptive_prefetch: bool = False
     """Lower the prefetch while the last hour's messages are too large for the memory budget."""
     adapt_interval: PositiveDuration = 60.0
@@ -122,6 +126,8 @@ class QueueConfig(Section):
             )
 
     def _pattern_conflicts(self) -> Iterator[str]:
+        if (self.max_process_messages or self.max_process_memory) and self.workload != "cpu":
+            yield 'max_process_messages and max_process_memory need the process pool of workload = "cpu".'
         if self.max_length and not self.declare:
             yield "max_length has no effect with declare = false: the queue's owner sets its arguments."
         if self.single_active_consumer:

@@ -1,5 +1,5 @@
-"""The worker.
+"""The RabbitMQ source.
 
-One message's way: `subscription` receives it, `dispatcher` gives it a slot, `attempts` runs the
-handler, `outcomes` decides, and `settlement` tells the broker.
+`subscription` keeps a consumer, `intake` offers each message to the scheduler, and `settlement` tells the
+broker the outcome. `suspects` finds the message that kills the process. `source` puts them together.
 """

@@ -1,30 +1,37 @@
-"""Storing the copy of a held message, so that the message itself can be acked.
+"""Moving a held message to another queue, through refusals, missing queues and alarms.
 
 A copy that was sent is never sent again for want of an answer: in an alarm, all of them would land.
 """
 
 import asyncio
 import logging
+import time
 from typing import Any
 
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
+from headrace.amqp.moving import move
 from headrace.amqp.receiving import RawMessage
 from headrace.amqp.sender import Sender
 from headrace.config.topology import Topology
 from headrace.core.errors import BrokerError, PublishError
 from headrace.core.tasks import abandonable
-from headrace.core.timing import Backoff
+from headrace.core.timing import Backoff, Throttle
 from headrace.telemetry.outage import Outage
 
 log = logging.getLogger("headrace")
 
 _LATE_SECONDS = 3.0  # less than the shortest drain
+_REPAIR_SECONDS = 5.0
+
+
+class CopyRefused(Exception):
+    """The broker took no copy for as long as the caller would wait. The message is still held."""
 
 
 class Copier:
-    """`link` is the consuming connection. Copies go through `sender`, which has its own and no timeout."""
+    """Makes one queue's copies. `link` is the consuming connection; `sender` has its own, and no timeout."""
 
     def __init__(self, queue: str, topology: Topology, link: Link, sender: Sender, outage: Outage) -> None:
         self._queue = queue
@@ -32,57 +39,66 @@ class Copier:
         self._link = link
         self._sender = sender
         self._outage = outage
-        self._late: set[asyncio.Task[None]] = set()
+        self._late: set[asyncio.Task[bool]] = set()
+        self._repairing = asyncio.Lock()
+        self._repairs = Throttle(_REPAIR_SECONDS)
 
-    async def store(self, delivery: RawMessage, route: bytes, properties: bytes) -> bool:
-        """True once the copy is stored, however long that takes. False if its channel goes first."""
-        backoff = Backoff()
+    async def move(self, raw: RawMessage, route: bytes, properties: bytes, *, patience: float) -> bool:
+        """True once the copy is stored and the original acked. False if the original's channel goes first.
+
+        It tries again after each refusal, and raises `CopyRefused` when `patience` seconds have passed.
+        """
+        backoff, give_up_at = Backoff(), time.monotonic() + patience
         try:
-            while delivery.channel.is_open:
+            while raw.channel.is_open:
                 try:
-                    if await self._publish(delivery, route, properties):
-                        return True
+                    return await self._try(raw, route, properties)
                 except HeadersTooLarge:
                     raise
                 except PublishError as error:
-                    self._report(delivery, str(error))
-                    await backoff.sleep()
-                    await self._repair()
+                    self._report(raw, str(error))
+                await self.repair()
+                await asyncio.sleep(min(backoff.next(), max(0, give_up_at - time.monotonic())))
+                if time.monotonic() >= give_up_at:
+                    raise CopyRefused
             return False
         finally:
-            self._outage.end(delivery)
+            self._outage.end(raw)
 
-    async def try_once(self, delivery: RawMessage, route: bytes, properties: bytes) -> bool:
-        """Whether the copy was stored promptly. After one that was late, no more are sent until it lands."""
+    async def move_promptly(self, raw: RawMessage, route: bytes, properties: bytes) -> bool:
+        """One try, for a few seconds. After a copy that was late, no more are sent until it lands."""
         if self._late:
             return False
-        copying = await self._start(delivery, route, properties)
-        return copying.done() and copying.exception() is None
+        moving = await self._start(raw, route, properties)
+        return moving.done() and moving.exception() is None and moving.result()
 
-    async def _publish(self, delivery: RawMessage, route: bytes, properties: bytes) -> bool:
-        copying = await self._start(delivery, route, properties)
+    async def repair(self) -> None:
+        """Declare whatever is missing. However many messages ask, that happens once in a few seconds."""
+        async with self._repairing:
+            if self._repairs.is_due():
+                try:
+                    await declare(self._link, self._topology)
+                except BrokerError as error:
+                    log.debug("%s: cannot declare what is missing: %s", self._queue, error)
+
+    async def _try(self, raw: RawMessage, route: bytes, properties: bytes) -> bool:
+        moving = await self._start(raw, route, properties)
         try:
-            if not copying.done():
-                self._report(delivery, "the broker is not confirming; it may be in a memory or disk alarm")
-                either: list[asyncio.Future[Any]] = [copying, delivery.channel.closed]
+            if not moving.done():
+                self._report(raw, "the broker is not confirming; it may be in a memory or disk alarm")
+                either: list[asyncio.Future[Any]] = [moving, raw.channel.closed]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            return copying.done() and copying.result() is None
+            return moving.done() and moving.result()
         finally:
-            copying.cancel()
+            moving.cancel()
 
-    async def _start(self, delivery: RawMessage, route: bytes, properties: bytes) -> asyncio.Task[None]:
-        copying = abandonable(self._sender.publish(route, properties, delivery.body))
-        await asyncio.wait([copying], timeout=_LATE_SECONDS)
-        if not copying.done():
-            self._late.add(copying)
-            copying.add_done_callback(self._late.discard)
-        return copying
+    async def _start(self, raw: RawMessage, route: bytes, properties: bytes) -> asyncio.Task[bool]:
+        moving = abandonable(move(raw, self._sender, route, properties))
+        await asyncio.wait([moving], timeout=_LATE_SECONDS)
+        if not moving.done():
+            self._late.add(moving)
+            moving.add_done_callback(self._late.discard)
+        return moving
 
-    def _report(self, delivery: RawMessage, reason: str) -> None:
-        self._outage.begin(delivery, f"{self._queue}: cannot store a copy of a message: {reason}")
-
-    async def _repair(self) -> None:
-        try:
-            await declare(self._link, self._topology)
-        except BrokerError as error:
-            log.debug("%s: cannot declare what is missing: %s", self._queue, error)
+    def _report(self, raw: RawMessage, reason: str) -> None:
+        self._outage.begin(raw, f"{self._queue}: cannot store a copy of a message: {reason}")

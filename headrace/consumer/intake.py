@@ -1,16 +1,14 @@
-"""The first look at a delivery: run it, set it aside as a suspect, or send it back to wait longer."""
+"""The first look at a message from the broker: run it, or settle it without running it."""
 
-import asyncio
-from collections.abc import Callable
-
-from headrace.amqp.receiving import RawMessage, raw_of
+from headrace.amqp.receiving import RawMessage
 from headrace.config.queue import QueueConfig
 from headrace.config.topology import delay_queues, has_suspect_queue
-from headrace.consumer.dispatcher import Dispatcher
+from headrace.consumer.losses import Losses
+from headrace.consumer.settlement import QueueDelivery, Settlement
 from headrace.core import headers as names
-from headrace.core.message import Message
-from headrace.core.outcomes import Delay, Isolate, long_enough
+from headrace.core.outcomes import ACK, Delay, Isolate, Settled, long_enough
 from headrace.core.timing import now_ms
+from headrace.engine.scheduler import Scheduler
 from headrace.telemetry import metrics
 
 # One lost consumer is an ordinary event. A message that was held by two may be what killed them.
@@ -20,36 +18,47 @@ _NOT_BEFORE = names.NOT_BEFORE.encode()
 
 
 class Intake:
+    """Turns each message of one queue into a delivery for its scheduler, and counts what arrives."""
+
     def __init__(
-        self, queue: str, settings: QueueConfig, dispatcher: Dispatcher, on_suspect: Callable[[], object]
+        self, queue: str, settings: QueueConfig, scheduler: Scheduler, settlement: Settlement, losses: Losses
     ) -> None:
         self.messages = self.bytes = 0
-        self._dispatcher = dispatcher
-        self._on_suspect = on_suspect
+        self._scheduler = scheduler
+        self._settlement = settlement
+        self._losses = losses
         self._isolates = has_suspect_queue(settings)
         self._delays = list(delay_queues(queue, settings).values())
         self._redeliveries = metrics.REDELIVERIES.labels(queue)
 
-    def receive(self, delivery: RawMessage) -> None:
+    def receive(self, raw: RawMessage) -> None:
         self.messages += 1
-        self.bytes += len(delivery.body)
-        if not ((delivery.redelivered or _NOT_BEFORE in delivery.properties) and self.divert(delivery)):
-            self._dispatcher.offer(delivery)
+        self.bytes += len(raw.body)
+        delivery = QueueDelivery(raw, self._settlement)
+        if (raw.redelivered or _NOT_BEFORE in raw.properties) and (outcome := self._instead(raw, delivery)):
+            self._scheduler.settle(delivery, outcome)
+        else:
+            self._scheduler.offer(delivery)
 
-    def divert(self, delivery: RawMessage) -> asyncio.Task[None] | None:
-        """The task that settles the delivery, if it is not to run now."""
-        message = Message(delivery)
-        if delivery.redelivered:
+    def probe(self, raw: RawMessage) -> None:
+        """Like `receive`, for the one message that is tried during a pause."""
+        delivery = QueueDelivery(raw, self._settlement)
+        if outcome := self._instead(raw, delivery):
+            self._scheduler.settle(delivery, outcome)
+        else:
+            self._scheduler.probe(delivery)
+
+    def _instead(self, raw: RawMessage, delivery: QueueDelivery) -> Settled | None:
+        """What is to become of a message that is not to run now."""
+        if raw.redelivered:
             self._redeliveries.inc()
-            if (
-                self._isolates
-                and names.as_count(raw_of(message).header(names.DELIVERY_COUNT)) >= SUSPECT_AFTER_RETURNS
-            ):
-                moving = self._dispatcher.settle(message, Isolate())
-                moving.add_done_callback(lambda _: self._on_suspect())
-                return moving
-        early = (names.as_count(raw_of(message).header(names.NOT_BEFORE)) - now_ms()) / 1000
+            if self._losses.take_success(raw):
+                return ACK
+            # A worker that has just lost its own connection knows an innocent cause for one return.
+            returns = names.as_count(raw.header(names.DELIVERY_COUNT)) - self._losses.are_recent
+            if self._isolates and returns >= SUSPECT_AFTER_RETURNS:
+                return Isolate()
+        early = (names.as_count(raw.header(names.NOT_BEFORE)) - now_ms()) / 1000
         if early > _CLOCK_TOLERANCE and self._delays:
-            delay = long_enough(early, self._delays)
-            return self._dispatcher.settle(message, Delay(None, message.attempt, delay, early))
+            return Delay(None, delivery.message.attempt, long_enough(early, self._delays), early)
         return None

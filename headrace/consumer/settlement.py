@@ -4,116 +4,190 @@ The guarantee: a message is acked only after its handler returned, or after a qu
 """
 
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from headrace.amqp import frames
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.properties import for_copy
-from headrace.amqp.receiving import raw_of
+from headrace.amqp.receiving import RawMessage
 from headrace.config import topology
 from headrace.config.queue import QueueConfig
-from headrace.consumer.attempts import log_failure
-from headrace.consumer.copier import Copier
+from headrace.consumer.copier import Copier, CopyRefused
+from headrace.consumer.losses import Losses
 from headrace.core import headers as names
-from headrace.core.message import Message, label
-from headrace.core.outcomes import Ack, DeadLetter, Delay, Failure, GiveBack, Isolate
+from headrace.core.errors import BrokerError
+from headrace.core.message import Message, label, set_attempt
+from headrace.core.outcomes import Ack, DeadLetter, Delay, Failure, GiveBack, Isolate, Postpone, Settled
 from headrace.core.timing import now_ms
+from headrace.engine.source import Delivery
 from headrace.telemetry import metrics
 
 log = logging.getLogger("headrace")
 
-Unfinished = Delay | DeadLetter | GiveBack | Isolate
-
+_ISOLATE_SECONDS = 5.0
 _NAMES = {Ack: "ack", Delay: "retry", DeadLetter: "dead_letter", GiveBack: "requeue", Isolate: "isolated"}
 
 
-class Settlement:
-    """Each step returns False if the message's channel is gone, and the broker so has it back."""
+class QueueDelivery(Delivery):
+    """A message that is held unacked on a channel."""
 
-    def __init__(self, queue: str, settings: QueueConfig, copier: Copier) -> None:
+    __slots__ = ("_settlement", "raw")
+
+    is_suspect = False
+
+    def __init__(self, raw: RawMessage, settlement: "Settlement") -> None:
+        self.message = Message(raw)
+        self.raw = raw
+        self._settlement = settlement
+
+    @property
+    def is_held(self) -> bool:
+        return self.raw.channel.is_open
+
+    def ack_at_once(self) -> bool:
+        return self._settlement.ack_at_once(self.raw)
+
+    async def settle(self, outcome: Settled) -> Postpone | None:
+        return await self._settlement.settle(self, outcome)
+
+    async def release(self) -> None:
+        await self._settlement.release(self.raw)
+
+
+class Settlement:
+    """Carries out the outcomes of one queue's messages, and counts them.
+
+    A step returns False if the message's channel is gone, in which case the broker has it back.
+    """
+
+    def __init__(self, queue: str, settings: QueueConfig, copier: Copier, losses: Losses) -> None:
+        self.on_suspect: Callable[[], object] = lambda: None
+        self.lost_acks = 0
         self._queue = queue
         self._settings = settings
         self._copier = copier
+        self._losses = losses
         self._counters = {kind: metrics.MESSAGES.labels(queue, name) for kind, name in _NAMES.items()}
+        self._acked = self._counters[Ack]
         self._stale = metrics.MESSAGES.labels(queue, "stale")
 
-    def ack(self, message: Message) -> None:
-        """`settle` for an `Ack`, which never has to wait."""
-        (self._counters[Ack] if _ack(message) else self._stale).inc()
+    def ack_at_once(self, raw: RawMessage) -> bool:
+        if is_acked := not raw.channel.is_silent and raw.channel.ack(raw):
+            self._acked.inc()
+        return is_acked
 
-    async def settle(self, message: Message, outcome: Unfinished) -> None:
-        kind: type = type(outcome)
-        if isinstance(outcome, Delay | DeadLetter):
-            log_failure(self._queue, message, outcome)
+    async def settle(self, delivery: QueueDelivery, outcome: Settled) -> Postpone | None:
         try:
-            settled = raw_of(message).channel.is_open and await self._carry_out(message, outcome)
+            result = await self._carry_out(delivery, outcome)
         except HeadersTooLarge as error:
-            log.error("%s: message %s has no room for our headers: %s", self._queue, label(message), error)
-            # A suspect goes back, and the delivery limit bounds its crashes.
-            kind = GiveBack if isinstance(outcome, Isolate) else DeadLetter
-            settled = _nack(message, requeue=True) if kind is GiveBack else await self._dead_letter(message)
-        (self._counters[kind] if settled else self._stale).inc()
+            log.error(
+                "%s: message %s has no room for our headers: %s", self._queue, label(delivery.message), error
+            )
+            if isinstance(outcome, Isolate):
+                return Postpone(0)  # it runs where it is, and the queue's delivery limit bounds its crashes
+            outcome = DeadLetter(Failure("rejected", str(error)))
+            result = await self._dead_letter(delivery, None)
+        if result is False:
+            self.lost_acks += not isinstance(outcome, GiveBack | Isolate)
+            self._stale.inc()
+        elif result is True or isinstance(outcome, Delay):
+            self._counters[type(outcome)].inc()
+        return result if isinstance(result, Postpone) else None
 
-    async def _carry_out(self, message: Message, outcome: Unfinished) -> bool:
+    async def release(self, raw: RawMessage) -> None:
+        """The return counts against the delivery limit, so a message that can never be settled ends dead."""
+        if self._settings.single_active_consumer:
+            await raw.channel.close()  # which alone keeps the order
+        else:
+            raw.channel.reject(raw)
+
+    async def _carry_out(self, delivery: QueueDelivery, outcome: Settled) -> bool | Postpone:
+        if isinstance(outcome, Ack):
+            return await self._ack(delivery.raw)
+        if not delivery.is_held:
+            return False
         match outcome:
             case Delay():
-                return await self._delay(message, outcome)
+                return await self._delay(delivery, outcome)
             case DeadLetter():
-                return await self._dead_letter(message, outcome.failure)
+                return await self._dead_letter(delivery, outcome.failure)
             case GiveBack():
-                return await self._give_back(message, outcome.keep_place)
+                return await self._give_back(delivery, outcome.keep_place)
             case Isolate():
-                suspects = frames.route("", topology.suspect_queue(self._queue))
-                return await self._move(message, suspects, _copy(message, {names.REDELIVERED: True}))
+                return await self._isolate(delivery, outcome.crashes)
 
-    async def _delay(self, message: Message, outcome: Delay) -> bool:
-        due = now_ms() + round(outcome.wait * 1000)
-        add = {names.ATTEMPT: outcome.attempt, names.ENQUEUED_AT: due} | _about(outcome.failure)
-        if outcome.wait > outcome.delay:
-            add[names.NOT_BEFORE] = due
-        route = frames.route("", topology.delay_queue(self._queue, outcome.delay))
-        return await self._move(message, route, _copy(message, add, min(outcome.wait, outcome.delay)))
+    async def _ack(self, raw: RawMessage) -> bool:
+        with suppress(BrokerError):
+            await raw.channel.count(self._queue)  # an answer shows that the channel is still there
+        if not (is_acked := raw.channel.ack(raw)):
+            self._losses.note_success(raw)
+        return is_acked
 
-    async def _dead_letter(self, message: Message, failure: Failure | None = None) -> bool:
-        """Without a failure, a copy gets no header of ours, and so fits wherever the original did."""
-        if self._settings.dead_letter == "nack":
-            return _nack(message, requeue=False)
-        if failure:
-            copy = _copy(message, {names.ATTEMPT: message.attempt} | _about(failure))
-        else:
-            copy = for_copy(raw_of(message).properties, None, {})
-        route = frames.route(topology.dead_exchange(self._queue), message.routing_key)
-        return await self._move(message, route, copy)
+    async def _delay(self, delivery: QueueDelivery, outcome: Delay) -> bool | Postpone:
+        """Move the message to a delay queue. Where that cannot be, the retry waits in the worker.
 
-    async def _give_back(self, message: Message, keep_place: bool) -> bool:
-        """A requeue counts against the delivery limit, so only the first is one. After that, a fresh copy."""
-        delivery = raw_of(message)
+        A delay queue would let an ordered queue's later messages overtake. And a full one may be waiting
+        for room in the work queue, which only this worker can make.
+        """
         if self._settings.single_active_consumer:
-            if not keep_place:
-                await delivery.channel.close()
-            return True  # only a close returns all that are held, in order; a drain ends with one
-        if not keep_place or delivery.redelivered:
-            copy = _copy(message, {names.REDELIVERED: True})
-            if await self._copier.try_once(delivery, frames.route("", self._queue), copy):
-                return _ack(message)
-        return _nack(message, requeue=True)  # works even if the queue is full or the broker in an alarm
+            wait = outcome.wait
+        else:
+            due = now_ms() + round(outcome.wait * 1000)
+            add = {names.ATTEMPT: outcome.attempt, names.ENQUEUED_AT: due} | _about(outcome.failure)
+            if outcome.wait > outcome.delay:
+                add[names.NOT_BEFORE] = due
+            route = frames.route("", topology.delay_queue(self._queue, outcome.delay))
+            copy = _copy(delivery, add, min(outcome.wait, outcome.delay))
+            try:
+                return await self._copier.move(delivery.raw, route, copy, patience=outcome.wait)
+            except CopyRefused:
+                wait = 0
+        set_attempt(delivery.message, outcome.attempt)
+        return Postpone(wait)
 
-    async def _move(self, message: Message, route: bytes, properties: bytes) -> bool:
-        return await self._copier.store(raw_of(message), route, properties) and _ack(message)
+    async def _dead_letter(self, delivery: QueueDelivery, failure: Failure | None) -> bool:
+        """Without a failure, a copy gets no header of ours, and so fits wherever the original did."""
+        raw, message = delivery.raw, delivery.message
+        if self._settings.dead_letter == "nack":
+            return raw.channel.nack(raw, requeue=False)
+        if failure:
+            copy = _copy(delivery, {names.ATTEMPT: message.attempt} | _about(failure))
+        else:
+            copy = for_copy(raw.properties, None, {})
+        route = frames.route(topology.dead_exchange(self._queue), message.routing_key)
+        return await self._copier.move(raw, route, copy, patience=math.inf)
+
+    async def _give_back(self, delivery: QueueDelivery, keep_place: bool) -> bool:
+        """A requeue counts against the delivery limit, so only the first is one. After that, a fresh copy."""
+        raw = delivery.raw
+        if self._settings.single_active_consumer:
+            return True  # only a close returns all that are held in order, and a drain ends with one
+        if not keep_place or raw.redelivered or delivery.is_suspect:
+            home = topology.suspect_queue(self._queue) if delivery.is_suspect else self._queue
+            copy = _copy(delivery, {names.REDELIVERED: True})
+            if await self._copier.move_promptly(raw, frames.route("", home), copy):
+                return True
+        return raw.channel.nack(
+            raw, requeue=True
+        )  # works even if the queue is full or the broker in an alarm
+
+    async def _isolate(self, delivery: QueueDelivery, crashes: int) -> bool | Postpone:
+        route = frames.route("", topology.suspect_queue(self._queue))
+        copy = _copy(delivery, {names.REDELIVERED: True, names.CRASHES: crashes})
+        try:
+            is_moved = await self._copier.move(delivery.raw, route, copy, patience=_ISOLATE_SECONDS)
+        except CopyRefused:
+            return Postpone(0)  # the suspect queue is full, and running it here is better than never
+        self.on_suspect()
+        return is_moved
 
 
-def _ack(message: Message) -> bool:
-    return raw_of(message).channel.ack(raw_of(message))
-
-
-def _nack(message: Message, *, requeue: bool) -> bool:
-    return raw_of(message).channel.nack(raw_of(message), requeue=requeue)
-
-
-def _copy(message: Message, add: Mapping[str, object], expire_after: float | None = None) -> bytes:
-    spent = (names.NOT_BEFORE, names.REDELIVERED) if names.ATTEMPT in add else ()
-    properties = raw_of(message).properties
-    return for_copy(properties, message.routing_key, add, drop=spent, expire_after=expire_after)
+def _copy(delivery: QueueDelivery, add: Mapping[str, object], expire_after: float | None = None) -> bytes:
+    spent = (names.NOT_BEFORE, names.REDELIVERED, names.CRASHES) if names.ATTEMPT in add else ()
+    routing_key = delivery.message.routing_key
+    return for_copy(delivery.raw.properties, routing_key, add, drop=spent, expire_after=expire_after)
 
 
 def _about(failure: Failure | None) -> dict[str, object]:

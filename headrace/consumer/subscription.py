@@ -8,16 +8,19 @@ from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.config.queue import QueueConfig
 from headrace.config.topology import topology
-from headrace.consumer.dispatcher import Dispatcher
 from headrace.consumer.intake import Intake
+from headrace.consumer.losses import Losses
 from headrace.core.errors import BrokerError, ConfigError
 from headrace.core.timing import Backoff
-from headrace.telemetry import metrics
+from headrace.engine.scheduler import Scheduler
 from headrace.telemetry.outage import Outage
+
+IDLE_CHECK_SECONDS = 10.0
+_IGNORED_CHECKS = 3
 
 
 class Subscription:
-    """Use `stop`: cancelling `run` in mid-call would close the channel, with acks still to send."""
+    """`run` subscribes, and subscribes again after each loss, until `stop` is called."""
 
     def __init__(
         self,
@@ -26,39 +29,30 @@ class Subscription:
         prefetch: int,
         link: Link,
         intake: Intake,
-        dispatcher: Dispatcher,
+        scheduler: Scheduler,
+        losses: Losses,
         outage: Outage,
     ) -> None:
         self.prefetch = prefetch
-        self.paused = False
         self.channel: ReceivingChannel | None = None
         self._queue = queue
         self._settings = settings
         self._link = link
         self._intake = intake
-        self._dispatcher = dispatcher
+        self._scheduler = scheduler
+        self._losses = losses
         self._outage = outage
         self._in_force = 0  # the consumer's prefetch; 0 with no consumer
         self._stopping = False
         self._changed = asyncio.Event()
-        metrics.PREFETCH.labels(queue).set_function(lambda: self.prefetch)
-        metrics.PAUSED.labels(queue).set_function(lambda: self.paused)
+        scheduler.on_pause = self._changed.set
 
     @property
     def is_consuming(self) -> bool:
         return bool(self._in_force and self._wanted and self.channel and self.channel.is_open)
 
-    @property
-    def is_wanted(self) -> bool:
-        """Neither paused nor stopping."""
-        return bool(self._wanted)
-
     def set_prefetch(self, prefetch: int) -> None:
         self.prefetch = prefetch
-        self._changed.set()
-
-    def set_paused(self, paused: bool) -> None:
-        self.paused = paused
         self._changed.set()
 
     def stop(self) -> None:
@@ -80,19 +74,20 @@ class Subscription:
             try:
                 await self._serve(self.channel or await self.open(), backoff)
             except BrokerError as error:
-                self._dispatcher.forget()
+                self._losses.note()
                 self._outage.begin(
                     self, f"{self._queue}: {error}", needs_a_person=isinstance(error, ConfigError)
                 )
                 lost, self.channel = self.channel, None
                 if lost:
                     await lost.close()
+                self._scheduler.forget_lost()
                 if not self._stopping:
                     await backoff.sleep()
 
     @property
     def _wanted(self) -> int:
-        return 0 if self._stopping or self.paused else self.prefetch
+        return 0 if self._stopping or self._scheduler.is_paused else self.prefetch
 
     async def _serve(self, channel: ReceivingChannel, backoff: Backoff) -> None:
         while channel.is_open:
@@ -106,10 +101,7 @@ class Subscription:
                 return
             backoff.reset()
             self._outage.end(self)
-            if self.paused:
-                await self._probe(channel)
-            else:
-                await self._changed.wait()
+            await (self._probe(channel) if self._scheduler.is_paused else self._watch(channel))
         raise channel.closed.result().again()
 
     async def _resubscribe(self, channel: ReceivingChannel) -> None:
@@ -120,15 +112,33 @@ class Subscription:
             await channel.consume(self._queue, self._intake.receive, prefetch=prefetch, priority=priority)
             self._in_force = prefetch
         else:
-            self._dispatcher.give_back()
+            self._scheduler.give_back()
+
+    async def _watch(self, channel: ReceivingChannel) -> None:
+        """Wait for a change. Raises if messages wait in the queue while this idle consumer gets none."""
+        may_stand_by = self._settings.single_active_consumer or not self._settings.declare
+        received, ignored = self._intake.messages, 0
+        while not await self._changes_within(IDLE_CHECK_SECONDS):
+            is_idle = received == self._intake.messages and not self._scheduler.activity().has_work
+            received = self._intake.messages
+            is_ignored = is_idle and not may_stand_by and (await channel.count(self._queue))[0]
+            ignored = ignored + 1 if is_ignored else 0
+            if ignored == _IGNORED_CHECKS:
+                raise BrokerError("messages are waiting, but the broker sends none to this idle consumer")
 
     async def _probe(self, channel: ReceivingChannel) -> None:
         """While paused we hold nothing, so no consumer timeout can strike. Now and then, try one message."""
         assert self._settings.pause
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.pause.probe_interval):
-                await self._changed.wait()
-        if self._changed.is_set() or self._dispatcher.running:
+        if await self._changes_within(self._settings.pause.probe_interval):
             return
-        if (delivery := await channel.get(self._queue)) and not self._intake.divert(delivery):
-            self._dispatcher.offer(delivery)
+        activity = self._scheduler.activity()
+        if not (activity.running or activity.waiting or activity.postponed) and (
+            raw := await channel.get(self._queue)
+        ):
+            self._intake.probe(raw)
+
+    async def _changes_within(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+        return self._changed.is_set()

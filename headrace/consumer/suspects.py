@@ -1,100 +1,205 @@
 """Finding the message that kills the process, without harming those that were held with it.
 
-A crash counts against every message that the process held. So a message that was held by two lost
-consumers moves to the suspect queue, from where it is fetched only when nothing else is running.
-A crash then counts against it alone, and that queue's small delivery limit dead-letters it.
+A crash counts against every message that the process held, so `intake` moves a message that two lost
+consumers have held to the suspect queue. It is narrowed down there by the crashes that it is in:
+
+0. It runs with a few other suspects, beside the ordinary work. Nearly all are cleared here.
+1. It runs as the only suspect, beside the ordinary work.
+2. It runs alone in the worker. If the worker dies of that, the message is dead-lettered.
+
+The count is a header. A suspect that comes back is copied with the new count before it runs, so that
+the broker's own count, which a lost connection raises too, does not reach the queue's delivery limit.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+import time
+from contextlib import suppress
+from typing import Any
 
 from headrace.amqp.link import Link
-from headrace.amqp.receiving import ReceivingChannel
+from headrace.amqp.receiving import RawMessage, ReceivingChannel
+from headrace.config.broker import BrokerConfig
 from headrace.config.topology import suspect_queue
-from headrace.consumer.dispatcher import Dispatcher
+from headrace.consumer.losses import Losses
+from headrace.consumer.settlement import QueueDelivery, Settlement
+from headrace.core import headers as names
 from headrace.core.errors import BrokerError
-from headrace.core.message import Message, label
-from headrace.core.tasks import abandonable
+from headrace.core.message import label
+from headrace.core.outcomes import ACK, GiveBack, Isolate, Postpone, Settled
+from headrace.engine.scheduler import Scheduler
 
 log = logging.getLogger("headrace")
 
 POLL_SECONDS = 5.0
-_RECHECK_SECONDS = 0.02
-_SETTLE_SECONDS = 1.0
+_ALONE = 2  # crashes
+_SHARE_OF_SLOTS = 5  # suspects take at most a fifth of them
+_HEARTBEAT_SECONDS = 900.0  # so long that a handler which blocks the loop does not look like a crash
+_LONGEST_REST = 30.0
 
 
-class Floor:
-    """The right to run alone in this process, across all its queues."""
+class SuspectDelivery(QueueDelivery):
+    """A delivery from the suspect queue, which says when the scheduler has done with it."""
 
-    def __init__(self) -> None:
-        self.dispatchers: list[Dispatcher] = []
-        self._lock = asyncio.Lock()
+    is_suspect = True
 
-    @property
-    def is_clear(self) -> bool:
-        return not any(dispatcher.in_handlers for dispatcher in self.dispatchers)
+    def __init__(self, raw: RawMessage, settlement: Settlement) -> None:
+        super().__init__(raw, settlement)
+        self.has_ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    @asynccontextmanager
-    async def claim(self) -> AsyncIterator[None]:
-        """Nothing new starts inside the block."""
-        async with self._lock:
-            for dispatcher in self.dispatchers:
-                dispatcher.hold()
-            try:
-                yield
-            finally:
-                for dispatcher in self.dispatchers:
-                    dispatcher.release()
+    def ack_at_once(self) -> bool:
+        return False
 
-    async def settled(self) -> None:
-        """Give the last acks a moment to go out, since a crash would undo them."""
-        if tasks := [task for dispatcher in self.dispatchers for task in dispatcher.tasks]:
-            await asyncio.wait(tasks, timeout=_SETTLE_SECONDS)
+    async def settle(self, outcome: Settled) -> Postpone | None:
+        if not self.has_ended.done():
+            self.has_ended.set_result(None)
+        return await super().settle(outcome)
 
 
 class Suspects:
-    def __init__(self, queue: str, link: Link, dispatcher: Dispatcher, floor: Floor) -> None:
+    """Runs one queue's suspects. It polls, because a consumer would hold more of them than are running.
+
+    They are fetched on a connection of their own, which is open only while there are any.
+    """
+
+    def __init__(
+        self,
+        queue: str,
+        broker: BrokerConfig,
+        link: Link,
+        scheduler: Scheduler,
+        settlement: Settlement,
+        losses: Losses,
+    ) -> None:
+        self.channel: ReceivingChannel | None = None
         self._queue = suspect_queue(queue)
+        self._broker = broker.model_copy(update={"heartbeat": _HEARTBEAT_SECONDS})
         self._link = link
-        self._dispatcher = dispatcher
-        self._floor = floor
+        self._own_link: Link | None = None
+        self._counting: ReceivingChannel | None = None
+        self._scheduler = scheduler
+        self._settlement = settlement
+        self._losses = losses
+        self._most_at_once = max(1, scheduler.concurrency // _SHARE_OF_SLOTS)
+        self._running: set[asyncio.Future[None]] = set()
         self._woken = asyncio.Event()
 
     def wake(self) -> None:
         self._woken.set()
 
-    async def run(self, may_run: Callable[[], bool]) -> None:
-        """It polls, because a consumer would hold a suspect while others run."""
-        channel = None
+    async def run(self) -> None:
+        """Run until cancelled. The channel then stays open for the last acks, until `close`."""
         while True:
             self._woken.clear()
-            with suppress(BrokerError):  # the subscription reports outages
-                if may_run():
-                    if channel is None or not channel.is_open:
-                        channel = await self._link.channel(ReceivingChannel)
-                    if await self._waiting(channel):
-                        async with self._floor.claim():
-                            await self._run_each(channel, may_run)
+            try:
+                if not self._scheduler.is_paused and await self._count():
+                    await self._fetch_all(await self._open())
+                elif self.channel and not self.channel.is_busy:
+                    await self.close()
+            except BrokerError as error:
+                log.debug("%s: %s", self._queue, error)  # the subscription reports outages
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS):
                     await self._woken.wait()
 
-    async def _run_each(self, channel: ReceivingChannel, may_run: Callable[[], bool]) -> None:
-        pause = _RECHECK_SECONDS
-        while not self._floor.is_clear:
-            await asyncio.sleep(pause := min(pause * 2, 1))
-            if not await self._waiting(channel):
-                return  # another worker was idle first
-        await self._floor.settled()
-        while may_run() and (delivery := await channel.get(self._queue)):
-            message = Message(delivery)
-            log.info("%s: running message %s alone", self._queue, label(message))
-            await asyncio.wait([self._dispatcher.start_alone(message)])
+    async def close(self) -> None:
+        link, self._own_link, self.channel = self._own_link, None, None
+        if link:
+            await link.close()
 
-    async def _waiting(self, channel: ReceivingChannel) -> int:
-        # Shielded: a cancelled call would close the channel under the ack of the last suspect.
-        counting = abandonable(channel.count(self._queue))
-        ready, _ = await asyncio.shield(counting)
-        return ready
+    async def _count(self) -> int:
+        if self._counting is None or not self._counting.is_open:
+            self._counting = await self._link.channel(ReceivingChannel)
+        return (await self._counting.count(self._queue))[0]
+
+    async def _open(self) -> ReceivingChannel:
+        if self.channel is None or not self.channel.is_open:
+            self._own_link = self._own_link or Link(self._broker, "suspects")
+            self.channel = await self._own_link.channel(ReceivingChannel)
+            self.channel.closed.add_done_callback(self._on_closed)
+            self._running.clear()
+        return self.channel
+
+    def _on_closed(self, _: object) -> None:
+        if self.channel:  # and so not by `close`
+            self._losses.note()
+            self._scheduler.forget_lost()
+            self.wake()
+
+    async def _fetch_all(self, channel: ReceivingChannel) -> None:
+        while not self._scheduler.is_paused and (raw := await channel.get(self._queue)):
+            crashes, returns = _record_of(raw)
+            if returns:
+                self._count_return(raw, crashes, returns)
+            elif crashes is None or crashes >= _ALONE:  # none if an earlier release set it aside
+                await self._run_alone(raw)
+            else:
+                most = 1 if crashes else self._most_at_once
+                await self._wait_for_fewer_than(most, channel)
+                self._offer(raw)
+                await self._wait_for_fewer_than(most, channel)
+
+    def _count_return(self, raw: RawMessage, crashes: int | None, returns: int) -> None:
+        """The suspect was held by a consumer that was lost."""
+        delivery = SuspectDelivery(raw, self._settlement)
+        if self._losses.take_success(raw):
+            self._scheduler.settle(delivery, ACK)
+        elif crashes is None:
+            self._scheduler.settle(delivery, Isolate(_ALONE))
+        elif self._losses.are_recent:
+            self._scheduler.settle(delivery, Isolate(crashes))
+        elif crashes < _ALONE or returns == 1:
+            self._scheduler.settle(delivery, Isolate(min(crashes + 1, _ALONE)))
+        else:
+            log.error(
+                "%s: message %s killed a worker in which it ran alone. Dead-lettering it",
+                *(self._queue, label(delivery.message)),
+            )
+            raw.channel.reject(raw)  # this third return is past the queue's delivery limit
+
+    def _offer(self, raw: RawMessage) -> None:
+        delivery = SuspectDelivery(raw, self._settlement)
+        if self._losses.take_success(raw):
+            self._scheduler.settle(delivery, ACK)
+        else:
+            self._running.add(delivery.has_ended)
+            self._scheduler.offer(delivery, first=True)
+
+    async def _wait_for_fewer_than(self, most: int, channel: ReceivingChannel) -> None:
+        while channel.is_open:
+            self._running = {each for each in self._running if not each.done()}
+            if len(self._running) < most:
+                return
+            either: list[asyncio.Future[Any]] = [*self._running, channel.closed]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _run_alone(self, raw: RawMessage) -> None:
+        """Another message may crash the worker while this one waits for it to empty.
+
+        So once it is empty, the suspect is returned and fetched again. Only a crash after that makes two
+        returns, which `_count_return` takes as proof.
+        """
+        channel, began = raw.channel, time.monotonic()
+        async with self._scheduler.isolated():
+            channel.reject(raw)
+            if (again := await channel.get(self._queue)) is None:
+                return
+            if again.body != raw.body or _record_of(again) != (_record_of(raw)[0], 1):
+                crashes, returns = _record_of(again)  # another worker was quicker, and this is the next one
+                if returns:
+                    self._count_return(again, crashes, returns)
+                else:
+                    self._scheduler.settle(SuspectDelivery(again, self._settlement), GiveBack())
+                return
+            delivery = SuspectDelivery(again, self._settlement)
+            log.info("%s: running message %s alone", self._queue, label(delivery.message))
+            await self._scheduler.run_alone(delivery)
+            await channel.count(self._queue)  # the ack is out before anything else can crash the worker
+        await asyncio.sleep(min(max(2 * (time.monotonic() - began), 0.1), _LONGEST_REST))  # the others' turn
+
+
+def _record_of(raw: RawMessage) -> tuple[int | None, int]:
+    """The crashes that its header states, and how often it has come back since that was written."""
+    crashes = raw.header(names.CRASHES)
+    returns = names.as_count(raw.header(names.DELIVERY_COUNT)) if raw.redelivered else 0
+    return None if crashes is None else names.as_count(crashes), returns

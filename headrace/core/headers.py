@@ -5,6 +5,8 @@ ENQUEUED_AT = "x-headrace-enqueued-at"  # Unix milliseconds at which the wait in
 NOT_BEFORE = "x-headrace-not-before"  # Unix milliseconds; set when one delay queue is not long enough
 ROUTING_KEY = "x-headrace-routing-key"  # the routing key of the first publish
 REDELIVERED = "x-headrace-redelivered"  # on the copy of a message that a consumer had held
+CRASHES = "x-headrace-crashes"  # on a suspect: the crashes that it was in since it was set aside
+JOB = "x-headrace-job"  # marks the message of a job; `job_marks` has its form
 REASON = "x-headrace-reason"  # of the last failure that was copied
 ERROR = "x-headrace-error"
 FAILED_AT = "x-headrace-failed-at"  # Unix milliseconds
@@ -18,7 +20,7 @@ EXPIRATION = "x-headrace-expiration"
 DELIVERY_COUNT = "x-delivery-count"
 
 # The record of a message's attempts. It does not pass to a new or a redriven message.
-HISTORY = (ATTEMPT, NOT_BEFORE, REDELIVERED, REASON, ERROR, FAILED_AT)
+HISTORY = (ATTEMPT, NOT_BEFORE, REDELIVERED, CRASHES, REASON, ERROR, FAILED_AT)
 # The broker's record of one stored message. RabbitMQ 3.13 drops a copy with x-death as a cycle.
 BROKERS = (
     DELIVERY_COUNT,

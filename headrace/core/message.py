@@ -40,7 +40,7 @@ class Envelope(Protocol):
 class Message:
     """A read-only view of one message. A worker makes it and passes it to the handler."""
 
-    __slots__ = ("_attempt", "_envelope")
+    __slots__ = ("__weakref__", "_attempt", "_envelope")
 
     def __init__(self, envelope: Envelope, attempt: int = 0) -> None:
         self._envelope = envelope
@@ -144,7 +144,12 @@ class _Headers(Mapping[str, Any]):
 
 def envelope_of(message: Message) -> Envelope:
     """The stored form of a message. It is a function so that it is no part of what handlers are offered."""
-    return message._envelope
+    return message._envelope  # noqa: SLF001
+
+
+def set_attempt(message: Message, attempt: int) -> None:
+    """Number the next attempt, where that is not counted in a header: in a job's row, or in the worker."""
+    message._attempt = attempt  # noqa: SLF001
 
 
 def label(message: Message) -> str:

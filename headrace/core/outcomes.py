@@ -1,17 +1,12 @@
 """What can become of a message, and the one pure function that chooses."""
 
-import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from headrace.core.message import Message
-from headrace.core.text import shorten, without_passwords
-from headrace.core.verdicts import InvalidBody, Reject, Retry
 
 JITTER = 0.1
-MAX_ERROR_BYTES = 1000
-_MAX_TRACE_BYTES = 16_000
 
 
 @dataclass(frozen=True)
@@ -30,11 +25,16 @@ class Failure:
 
 @dataclass(frozen=True)
 class Ack:
+    """The handler returned `result`. `lost_result` says why, if what it returned could not be kept."""
+
     result: object = None
+    lost_result: str | None = None
 
 
 @dataclass(frozen=True)
 class DeadLetter:
+    """The message has failed for good."""
+
     failure: Failure
 
 
@@ -60,10 +60,24 @@ class GiveBack:
 
 @dataclass(frozen=True)
 class Isolate:
-    """To the suspect queue, to be run alone."""
+    """Set aside as a suspect, which has been running in `crashes` crashes since it first was."""
+
+    crashes: int = 0
 
 
-Outcome = Ack | DeadLetter | Delay | GiveBack | Isolate
+@dataclass(frozen=True)
+class Postpone:
+    """The worker keeps the message, with no slot and no attempt used, and starts it again in `seconds`.
+
+    With `give_back` it goes to the end of its queue then instead, unless that would break an order.
+    """
+
+    seconds: float
+    give_back: bool = False
+
+
+Settled = Ack | DeadLetter | Delay | GiveBack | Isolate
+Outcome = Settled | Postpone
 Attempt = Callable[[Message], Awaitable[Outcome]]
 
 ACK = Ack()
@@ -82,30 +96,3 @@ def decide(failure: Failure, attempt: int, delays: Sequence[float], chance: floa
 def long_enough(wait: float, delays: Sequence[float]) -> float:
     """The shortest delay that covers `wait`, or the longest there is."""
     return min((delay for delay in delays if delay >= wait), default=max(delays))
-
-
-def classify(error: BaseException, permanent: tuple[type[BaseException], ...]) -> Failure:
-    """What a handler meant by raising `error`."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]  # as a TaskGroup wraps it
-    if isinstance(error, InvalidBody):
-        return Failure("invalid", _text(error))
-    if isinstance(error, Reject):
-        return Failure("rejected", _text(error))
-    if isinstance(error, Retry):
-        return Failure("retry", _text(error) or "the handler asked for a retry", after=error.after)
-    trace = "".join(
-        shorten(line, 2 * MAX_ERROR_BYTES) for line in traceback.format_exception(error, limit=-30)
-    )
-    return Failure(
-        "rejected" if isinstance(error, permanent) else "error",
-        shorten(f"{type(error).__name__}: {_text(error)}".removesuffix(": "), MAX_ERROR_BYTES),
-        without_passwords(trace[-_MAX_TRACE_BYTES:]),
-    )
-
-
-def _text(error: BaseException) -> str:
-    try:
-        return shorten(without_passwords(str(error)[: 2 * MAX_ERROR_BYTES]), MAX_ERROR_BYTES)
-    except Exception:
-        return "<unprintable>"

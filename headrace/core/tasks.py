@@ -1,10 +1,17 @@
 """Tasks that may outlive the code that waits for them."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Self, TypeVar
+
+from headrace.core.timing import Backoff
+
+log = logging.getLogger("headrace")
 
 T = TypeVar("T")
+
+_LAST_CLEANUP_SECONDS = 2.0
 
 
 def abandonable(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -12,3 +19,74 @@ def abandonable(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     task = asyncio.create_task(work)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task
+
+
+class Background:
+    """Supervises the loops that run beside the messages, until its `async with` block ends.
+
+    A loop that raises is logged and started again, so none can end unnoticed. One that returns is done.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def start(self, name: str, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        """`name` completes the sentence "... failed unexpectedly". Cancelling the task ends the loop."""
+        self._tasks.append(asyncio.create_task(_keep_running(name, work), name=name))
+        return self._tasks[-1]
+
+
+async def _keep_running(name: str, work: Callable[[], Awaitable[object]]) -> None:
+    backoff, task = Backoff(longest=30), asyncio.current_task()
+    while True:
+        try:
+            await work()
+            return
+        except (Exception, asyncio.CancelledError):
+            if task and task.cancelling():
+                raise
+            log.exception("%s failed unexpectedly, and starts again", name)
+        await backoff.sleep()
+
+
+def run_through_exits(
+    loop: asyncio.AbstractEventLoop,
+    task: asyncio.Task[T],
+    *kinds: type[BaseException],
+    on_start: Callable[[], object] = lambda: None,
+) -> T:
+    """Run the loop until `task` is done, also if other code stops it or raises one of `kinds` in it.
+
+    asyncio lets SystemExit and KeyboardInterrupt out of the loop from any task, so a handler's subtask
+    could end the worker. Whoever awaits that subtask still gets the exception, as an ordinary failure.
+    `on_start` is called in the loop each time that it starts.
+    """
+    task.add_done_callback(lambda _: loop.stop())
+    while not task.done():
+        loop.call_soon(on_start)
+        try:
+            loop.run_forever()
+        except kinds as error:
+            if not task.done():
+                log.error("A task or a callback raised %s. The worker goes on", type(error).__name__)
+    return task.result()
+
+
+def cancel_the_rest(loop: asyncio.AbstractEventLoop) -> None:
+    """Cancel the tasks that are left on a stopped loop. Unlike `asyncio.run`, it does not wait for ever."""
+    if left := asyncio.all_tasks(loop):
+        for task in left:
+            task.cancel()
+        run_through_exits(
+            loop, loop.create_task(asyncio.wait(left, timeout=_LAST_CLEANUP_SECONDS)), SystemExit
+        )
+    run_through_exits(loop, loop.create_task(loop.shutdown_asyncgens()), SystemExit)

@@ -8,7 +8,15 @@ from headrace.core.errors import ConfigError
 
 # Controls, line and paragraph separators, direction overrides, and bytes that were not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_URL_PASSWORD = re.compile(r"(://[^:/@\s]*):(?!\d+/)\S*@")
+# A password may hold anything that was not escaped, so it runs to the last "@" that can be the URL's. It
+# ends at a space, at the quote that closes a JSON string, and at the next URL, which keeps the search linear.
+_URL_PASSWORD = re.compile(
+    r"""(://[^:/\s"'<>,?#\\\[]*):    # the user
+    (?!\d{1,5}(?:[/?]|'[,)\]}]))     # not a port
+    (?:[^\s"@:]|"(?![,:\]}])|:(?!//))*@
+    (?:(?:[^\s"':,?]|:(?!//))*@)?""",
+    re.VERBOSE,
+)
 
 
 def printable(text: str, *, keep_lines: bool = False) -> str:
@@ -20,7 +28,7 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
 
 def without_passwords(text: str) -> str:
     """`text` with the password of each URL in it masked."""
-    return _URL_PASSWORD.sub(r"\1:***@", text)
+    return _URL_PASSWORD.sub(r"\1:***@", text) if "@" in text else text
 
 
 def shorten(text: str, max_bytes: int) -> str:

@@ -16,12 +16,29 @@ class Backoff:
         self._first = self._next = first
         self._longest = longest
 
-    async def sleep(self) -> None:
+    def next(self) -> float:
         wait, self._next = self._next, min(self._next * 2, self._longest)
-        await asyncio.sleep(wait * random.uniform(0.5, 1))
+        return wait * random.uniform(0.5, 1)
+
+    async def sleep(self) -> None:
+        await asyncio.sleep(self.next())
 
     def reset(self) -> None:
         self._next = self._first
+
+
+class Throttle:
+    """Lets something happen at most once in `seconds`, such as a log line that every message could cause."""
+
+    def __init__(self, seconds: float = 60.0) -> None:
+        self._seconds = seconds
+        self._next = float("-inf")
+
+    def is_due(self) -> bool:
+        """Whether it may happen now. After True, it is taken to have happened."""
+        if is_due := time.monotonic() >= self._next:
+            self._next = time.monotonic() + self._seconds
+        return is_due
 
 
 class Deadlines(Generic[K]):

@@ -23,6 +23,8 @@ class Retry(Exception):
     that is none of these, the next of the queue's delays applies.
     """
 
+    after: float | None = None  # also for a subclass that does not call this constructor
+
     def __init__(self, reason: str = "", *, after: float | timedelta | str | None = None) -> None:
         super().__init__(reason)
         if isinstance(after, timedelta):

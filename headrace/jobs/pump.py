@@ -11,9 +11,9 @@ from typing import Final
 from pydantic_core import from_json
 
 from headrace.config import Config
-from headrace.consumer.extensions import job_headers
 from headrace.core.bodies import Json
 from headrace.core.errors import BrokerError, PublishReturned
+from headrace.core.job_marks import job_headers
 from headrace.core.text import printable
 from headrace.core.timing import Backoff
 from headrace.jobs import metrics

@@ -1,21 +1,20 @@
 """A worker's side of a job: take the lease, run the attempt, record its end, and only then settle.
 
-The row decides and the message only knocks. So a message may be duplicated or lost: a needless one is
-acked, and the relay replaces one that is missing.
+The database row is the source of truth; the message only wakes a worker. So a message may be duplicated or
+lost: a needless one is acked, and the relay replaces one that is missing.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 from headrace.config import Config
-from headrace.consumer.extensions import JobRunner, come_again
-from headrace.consumer.waits import Waits
 from headrace.core.errors import ConfigError
-from headrace.core.message import Message
+from headrace.core.message import Message, set_attempt
 from headrace.core.outcomes import (
     ACK,
     Ack,
@@ -24,8 +23,10 @@ from headrace.core.outcomes import (
     Delay,
     Failure,
     Outcome,
+    Postpone,
     long_enough,
 )
+from headrace.core.tasks import Background
 from headrace.core.text import printable
 from headrace.core.timing import Backoff
 from headrace.jobs.database import Database, DatabaseError, DatabaseRefused
@@ -39,31 +40,34 @@ _UNKNOWN = Failure("rejected", "no such job: it was pruned, or jobs.url names an
 
 
 @asynccontextmanager
-async def recording(config: Config) -> AsyncIterator[JobRunner]:
+async def recording(config: Config, outage: Outage) -> AsyncIterator[Callable[..., Awaitable[Outcome]]]:
     """A worker starts while PostgreSQL is down, since its plain messages do not need it."""
-    async with Database(config.jobs, "worker") as database:
-        recorder = _Recorder(config, database)
+    async with Database(config.jobs, "worker") as database, Background() as background:
+        recorder = _Recorder(config, database, outage)
         try:
             await database.open()
         except DatabaseRefused:
             raise
         except DatabaseError as error:
             log.warning("%s Jobs wait until it answers", error)
-        heartbeat = asyncio.create_task(recorder.beat())
+        background.start("Renewing the leases of jobs", recorder.beat)
         try:
             yield recorder.run
         finally:
-            heartbeat.cancel()
             recorder.leases.close()
 
 
 class _Recorder:
-    def __init__(self, config: Config, database: Database) -> None:
+    """Runs each job's attempt under a lease, and renews the leases that it holds."""
+
+    def __init__(self, config: Config, database: Database, outage: Outage) -> None:
         self.leases = Leases(database, config.jobs.lease)
         self._config = config
         self._database = database
         self._held: set[Lease] = set()
-        self._outage = Outage()
+        self._outage = outage
+        # A postponed message asks again under the same lease, since a lost answer may have granted it.
+        self._asking: WeakKeyDictionary[Message, tuple[Lease, Backoff]] = WeakKeyDictionary()
 
     async def beat(self) -> None:
         while True:
@@ -72,11 +76,13 @@ class _Recorder:
                 with suppress(DatabaseError):
                     await self.leases.renew(list(self._held))
 
-    async def run(
-        self, queue: str, attempt: Attempt, waits: Waits, message: Message, job: UUID, ticket: int
-    ) -> Outcome:
-        lease = Lease.on(job)
-        if instead := await self._start(queue, waits, message, lease, ticket):
+    async def run(self, queue: str, attempt: Attempt, message: Message, job: UUID, ticket: int) -> Outcome:
+        lease, backoff = self._asking.pop(message, (Lease.on(job), Backoff(0.01, 1)))
+        instead = await self._start(queue, message, lease, ticket)
+        if isinstance(instead, Postpone):
+            self._asking[message] = lease, backoff
+            return Postpone(backoff.next())
+        if instead:
             return instead
         # If this task is cancelled the handler's thread may live on, so the lease is left to run out.
         self._held.add(lease)
@@ -92,7 +98,7 @@ class _Recorder:
                         "%s: job %s failed while PostgreSQL was away, so no attempt is used: %s",
                         *(queue, job, failure.error),
                     )
-                    outcome = come_again(self._config.queue(queue), message)
+                    outcome = Postpone(0, give_back=True)
                     ending = Ending(None, 0, timedelta(), error=ending.error)
             if await self._finish(lease, ending):
                 return outcome
@@ -101,29 +107,25 @@ class _Recorder:
         log.warning("%s: job %s lost its lease, so this attempt's end is not recorded", queue, job)
         return ACK
 
-    async def _start(
-        self, queue: str, waits: Waits, message: Message, lease: Lease, ticket: int
-    ) -> Outcome | None:
-        """None once the lease is ours; or else what to do with the message instead of running it."""
+    async def _start(self, queue: str, message: Message, lease: Lease, ticket: int) -> Outcome | None:
+        """None if the lease is ours; or else what to do with the message instead of running it.
+
+        One that must ask again is postponed and not given back, because the broker's count of its
+        deliveries is what finds a message that kills the process.
+        """
         is_fresh = message.attempt == 1 and not message.redelivered
-        backoff = Backoff(0.01, 1)
-        while True:
-            try:
-                answer = await self.leases.start(lease, ticket, is_fresh)
-            except DatabaseError as error:
-                self._begin_outage(error)
-            else:
-                self._outage.end(self)
-                if answer is None:
-                    return DeadLetter(_UNKNOWN)
-                if answer.is_ours:
-                    message._attempt = answer.attempt
-                    return None
-                if instead := _instead(answer, message, ticket, self._config.queue(queue).retry_delays):
-                    return instead
-            # Held, not given back: the broker's count of its deliveries is what finds a poison message.
-            async with waits.holding(message):
-                await backoff.sleep()
+        try:
+            answer = await self.leases.start(lease, ticket, is_fresh)
+        except DatabaseError as error:
+            self._begin_outage(error)
+            return Postpone(0)
+        self._outage.end(self)
+        if answer is None:
+            return DeadLetter(_UNKNOWN)
+        if answer.is_ours:
+            set_attempt(message, answer.attempt)
+            return None
+        return _instead(answer, message, ticket, self._config.queue(queue).retry_delays) or Postpone(0)
 
     async def _finish(self, lease: Lease, ending: Ending) -> bool:
         """False if the lease is lost. The message stays unacked until then, however long that takes."""
@@ -164,6 +166,8 @@ def _failure(outcome: Outcome) -> Failure | None:
 
 def _ending(outcome: Outcome) -> Ending:
     if isinstance(outcome, Ack):
+        if outcome.lost_result:
+            return Ending("completed", 1, error=printable(f"Not stored: {outcome.lost_result}"))
         try:
             return Ending("completed", 1, result=json_text(outcome.result, "The result"))
         except ConfigError as error:  # the work is done, so it must not run again

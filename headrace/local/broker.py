@@ -86,7 +86,7 @@ class LocalBroker(Node):
         (self.folder / "rabbitmq.conf").write_text("\n".join(self._settings(cluster)) + "\n")
         if self is cluster[0]:
             self._env = self._start_erlang()
-        self._env = cluster[0]._env | {
+        self._env = cluster[0]._env | {  # noqa: SLF001
             "RABBITMQ_NODENAME": self.node,
             "RABBITMQ_DIST_PORT": str(self._port()),
             "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
@@ -136,7 +136,7 @@ def local_cluster(size: int = 3, version: str = VERSION, **options: Any) -> Iter
     with ExitStack() as cleanup:
         for node in nodes:
             cleanup.push(node)
-            node._prepare(nodes)
+            node._prepare(nodes)  # noqa: SLF001
             node.start(wait=False)
         for node in nodes:
             node.wait_ready()

@@ -8,38 +8,29 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from headrace.config import Config
 from headrace.core.message import Message
 from headrace.local import synthetic
 from headrace.publisher.ledger import Journal
 from headrace.rehearsal import standby
 from headrace.rehearsal.run import read_id
 from headrace.worker.loading import load_worker
-from headrace.worker.runtime import Runtime
-from headrace.worker.worker import Worker
+from headrace.worker.worker import Worker, application_of
 
 queue, journal = synthetic.assignment()
 timings = Journal(standby.timings_folder())
 target = os.environ.get(standby.TARGET_VARIABLE)
-users = load_worker(target) if target else None
-handler = users._handler_of(os.environ[standby.QUEUE_VARIABLE]) if users else None
+users = application_of(load_worker(target)) if target else None
+handler = users.handler_of(os.environ[standby.QUEUE_VARIABLE]) if users else None
 
 
-class _StandingBy(Runtime):
-    async def _prepare(self, stack: AsyncExitStack) -> None:
-        await super()._prepare(stack)
-        released = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, released.set)
-        standby.marker(os.getpid()).touch()
-        await released.wait()
-
-
-class _Worker(Worker):
-    def _runtime(self, config: Config, queues: Iterable[str]) -> Runtime:
-        return _StandingBy(self._handlers, (users or self)._open_lifespan, config)
+async def stand_by() -> None:
+    released = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, released.set)
+    standby.marker(os.getpid()).touch()
+    await released.wait()
 
 
 @contextmanager
@@ -79,7 +70,8 @@ def call_plain(message: Message) -> object:
         return handler.call(message)
 
 
-worker = _Worker()
+worker = Worker(lifespan=users.open_lifespan if users else None)
+application_of(worker).gate = stand_by
 if handler:
     worker.handler(queue, permanent=handler.permanent)(call_async if handler.is_async else call_plain)
 else:

@@ -10,6 +10,7 @@ from headrace.telemetry.histogram import QueueHistogram
 OUTCOMES = ("ack", "retry", "dead_letter", "requeue", "stale", "isolated")
 REASONS = ("rejected", "invalid", "error", "timeout", "crash", "retry")
 RESULTS = ("confirmed", "refused", "returned", "unknown")
+STALLS = ("handlers", "loop", "source", "settlement", "dependency", "isolation", "unknown")
 
 _QUEUE = ["queue"]
 
@@ -25,6 +26,8 @@ BUFFERED = Gauge("headrace_buffered", "Messages held that wait for a handler slo
 PREFETCH = Gauge("headrace_prefetch", "The prefetch in force.", _QUEUE)
 CONCURRENCY = Gauge("headrace_concurrency", "Handler slots.", _QUEUE)
 PAUSED = Gauge("headrace_paused", "1 while consuming is paused because most calls fail.", _QUEUE)
+OVERDUE = Gauge("headrace_overdue_handlers", "Handlers that timed out and cannot be stopped.", _QUEUE)
+STALLED = Gauge("headrace_stalled", "1 while a queue has work and makes no progress.", ["queue", "reason"])
 RECONNECTS = Counter("headrace_reconnects", "Connections made to replace a lost one.")
 LOOP_LAG = Gauge("headrace_loop_lag_seconds", "How late the event loop runs a timer.")
 PUBLISHED = Counter("headrace_published", "Messages given to a Publisher.", _QUEUE)

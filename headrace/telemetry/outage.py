@@ -7,15 +7,21 @@ from collections.abc import Hashable
 log = logging.getLogger("headrace")
 
 
+_MOST_TOLD = 100
+
+
 class Outage:
+    """The parts of a process that are waiting for something outside it, each with its reason."""
+
     def __init__(self) -> None:
-        self._parts: set[Hashable] = set()
+        self._parts: dict[Hashable, str] = {}
         self._since = 0.0
         self._told: set[str] = set()
 
     @property
-    def is_on(self) -> bool:
-        return bool(self._parts)
+    def reason(self) -> str | None:
+        """That of the part which has been down for longest; None if all is well."""
+        return next(iter(self._parts.values()), None)
 
     def begin(self, part: Hashable, reason: str, *, needs_a_person: bool = False) -> None:
         """`part` is not working. A reason that retrying will not cure gets its own line, once."""
@@ -23,13 +29,11 @@ class Outage:
             self._since = time.monotonic()
             self._told = {reason}
             log.warning("Outage: %s. Trying until it ends", reason.rstrip("."))
-        elif needs_a_person and reason not in self._told:
+        elif needs_a_person and reason not in self._told and len(self._told) < _MOST_TOLD:
             self._told.add(reason)
             log.error("%s", reason)
-        self._parts.add(part)
+        self._parts[part] = reason
 
     def end(self, part: Hashable) -> None:
-        if part in self._parts:
-            self._parts.remove(part)
-            if not self._parts:
-                log.info("Outage over after %.1f s", time.monotonic() - self._since)
+        if self._parts.pop(part, None) is not None and not self._parts:
+            log.info("Outage over after %.1f s", time.monotonic() - self._since)

@@ -22,6 +22,8 @@ _WARN_AGAIN_SECONDS = 60.0
 
 
 class Watchdog:
+    """Measures the loop's lag. `handlers` are the names and functions that it can blame."""
+
     def __init__(self, handlers: Iterable[tuple[str, Callable[..., object]]]) -> None:
         self._names: dict[CodeType | None, str] = {
             getattr(inspect.unwrap(function), "__code__", None): name for name, function in handlers
@@ -56,18 +58,23 @@ class Watchdog:
 
     def _watch(self, loop_thread: int, done: threading.Event) -> None:
         while not done.wait(TICK_SECONDS):
-            if self.lag < WARN_AFTER_SECONDS or (top := sys._current_frames().get(loop_thread)) is None:
+            if self.lag < WARN_AFTER_SECONDS:
+                continue
+            if (top := sys._current_frames().get(loop_thread)) is None:  # noqa: SLF001
                 continue
             for frame, line in traceback.walk_stack(top):
                 if name := self._names.get(frame.f_code):
-                    self._warn(name, f"{frame.f_code.co_filename}:{line}")
+                    self._warn(f"Handler {name}", f"{frame.f_code.co_filename}:{line}")
                     break
+            else:  # a handler's subtask, a callback or the lifespan
+                if self.lag >= STUCK_AFTER_SECONDS:
+                    self._warn("A task", f"{top.f_code.co_filename}:{top.f_lineno}")
 
-    def _warn(self, handler: str, place: str) -> None:
-        if time.monotonic() >= self._warned.get(handler, 0):
-            self._warned[handler] = time.monotonic() + _WARN_AGAIN_SECONDS
+    def _warn(self, culprit: str, place: str) -> None:
+        if time.monotonic() >= self._warned.get(culprit, 0):
+            self._warned[culprit] = time.monotonic() + _WARN_AGAIN_SECONDS
             log.warning(
-                "Handler %s is blocking the event loop at %s, which stops acks and heartbeats. "
+                "%s is blocking the event loop at %s, which stops acks and heartbeats. "
                 "Await the call, or make the handler a plain def so that it runs off the loop",
-                *(handler, place),
+                *(culprit, place),
             )

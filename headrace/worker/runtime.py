@@ -2,41 +2,43 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from functools import partial
 
-from headrace.amqp.link import Link
-from headrace.amqp.sender import NO_TIMEOUT, Sender
 from headrace.capacity.sizing import pod_resources, size_queues
 from headrace.config import Config
-from headrace.consumer.extensions import open_extensions
-from headrace.consumer.lane import Lane, Shared
-from headrace.consumer.rate_limit import connect_redis
-from headrace.consumer.suspects import Floor
+from headrace.consumer.source import open_links
 from headrace.core.errors import HeadraceError
+from headrace.core.tasks import Background
 from headrace.core.units import format_size
-from headrace.engine.handler import Handler
+from headrace.engine.isolation import IsolationLock
+from headrace.engine.rate_limit import connect_redis
 from headrace.telemetry.endpoints import serve_endpoints
 from headrace.telemetry.outage import Outage
-from headrace.telemetry.watchdog import STUCK_AFTER_SECONDS, Watchdog
+from headrace.telemetry.watchdog import Watchdog
+from headrace.worker.application import Application
+from headrace.worker.health import Health
+from headrace.worker.queue_runner import QueueRunner, Shared
+from headrace.worker.stages import open_job_runner
 
 log = logging.getLogger("headrace")
 
-Lifespan = Callable[[], AbstractAsyncContextManager[object]]
-
-_COPY_WINDOW = 256
-
 
 class Runtime:
-    def __init__(self, handlers: Mapping[str, Handler], lifespan: Lifespan, config: Config) -> None:
-        self._handlers = handlers
-        self._lifespan = lifespan
+    """One run of an application, on `queues` or else on all that have a handler."""
+
+    def __init__(self, application: Application, config: Config, queues: Iterable[str] = ()) -> None:
+        self.runners: list[QueueRunner] = []
+        self._application = application
+        self._handlers = handlers = application.select(queues, config)
         self._config = config
         self._pod = pod_resources(config, handlers)
         self._sizings = size_queues(config, handlers, self._pod)
         self.drain_seconds = max(sizing.drain_seconds for sizing in self._sizings.values())
         self._watchdog = Watchdog((each.name, each.function) for each in handlers.values())
-        self._lanes: list[Lane] = []
+        self._outage = Outage()
+        self.health = Health(self._watchdog, self._outage)
 
     async def run(self) -> None:
         """Consume until cancelled, then drain. A second cancellation stops at once."""
@@ -44,57 +46,53 @@ class Runtime:
         stack = AsyncExitStack()
         try:
             await self._prepare(stack)
-            await self._consume()
+            if self._application.gate:
+                await self._application.gate()
+            await self._consume(await stack.enter_async_context(Background()))
         finally:
             # Not `async with`: the cancellation would be raised at the lifespan's yield, skipping the rest.
             await stack.aclose()
 
-    async def _consume(self) -> None:
-        for lane in self._lanes:
-            lane.start()
-        try:
-            # These tasks never end by themselves; one that does has met a bug, and it is raised.
-            tasks = [task for lane in self._lanes for task in lane.tasks]
-            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                task.result()
-        finally:
-            await self._drain()
-
     async def _prepare(self, stack: AsyncExitStack) -> None:
-        """Closed in reverse: the lanes, the connections, and only then what the handlers use."""
+        """Closed in reverse: the queues, the connections, and only then what the handlers use."""
         config = self._config
         stack.enter_context(self._watchdog.watching())
-        stack.enter_context(
-            serve_endpoints(config.metrics, {"/healthz": self._is_live, "/readyz": self._is_ready})
-        )
-        await stack.enter_async_context(self._lifespan())
-        extensions = await open_extensions(config, stack)
+        probes = {"/healthz": self.health.is_live, "/readyz": self.health.is_ready}
+        stack.enter_context(serve_endpoints(config.metrics, probes))
+        await stack.enter_async_context(self._application.open_lifespan())
+        run_job = await open_job_runner(config, self._outage, stack)
         redis = None
         if config.redis.url and any(config.queue(queue).fleet_rate_limit for queue in self._handlers):
             redis = connect_redis(config.redis.url.get_secret_value())
             stack.push_async_callback(redis.aclose)
-        # An alarm blocks a connection that has published, acks included. So copies have their own.
-        copies = await stack.enter_async_context(Link(config.broker, "copies"))
-        link = await stack.enter_async_context(Link(config.broker, "consumer"))
-        sender = Sender(copies, window=_COPY_WINDOW, timeout=NO_TIMEOUT)
-        shared = Shared(config, link, sender, redis, extensions, Outage(), Floor())
+        links = await stack.enter_async_context(open_links(config.broker))
+        shared = Shared(config, links, redis, run_job, self._outage, IsolationLock())
         for queue, handler in self._handlers.items():
-            lane = Lane(queue, handler, self._sizings[queue], shared)
-            stack.callback(lane.abandon)
-            await lane.prepare()
-            self._lanes.append(lane)
+            runner = QueueRunner(queue, handler, self._sizings[queue], shared)
+            stack.callback(runner.abandon)
+            await runner.prepare()
+            self.runners.append(runner)
+
+    async def _consume(self, background: Background) -> None:
+        for runner in self.runners:
+            runner.source.start(background)
+        background.start("Watching for stalls", partial(self.health.watch, self.runners))
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await self._drain()
 
     async def _drain(self) -> None:
         log.info("Stopping: finishing what is running, for at most %g s", self.drain_seconds)
-        if cut_off := sum(await asyncio.gather(*(lane.drain() for lane in self._lanes))):
+        results = await asyncio.gather(*(runner.drain() for runner in self.runners))
+        if cut_off := sum(result.cut_off for result in results):
             raise HeadraceError(f"The drain deadline passed. {cut_off} unfinished went back to the queue.")
+        pairs = zip(self.runners, results, strict=True)
+        if unsure := [runner.queue for runner, result in pairs if not result.acks_landed]:
+            raise HeadraceError(
+                f"The last acks of {', '.join(unsure)} were not confirmed, so their messages may run again."
+            )
         log.info("Drained")
-
-    def _is_live(self) -> bool:
-        return self._watchdog.lag < STUCK_AFTER_SECONDS and not any(lane.is_stuck for lane in self._lanes)
-
-    def _is_ready(self) -> bool:
-        return len(self._lanes) == len(self._handlers) and all(lane.is_consuming for lane in self._lanes)
 
     def _log_sizing(self) -> None:
         pod = self._pod

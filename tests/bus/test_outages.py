@@ -94,8 +94,8 @@ async def test_a_held_queue_that_cannot_be_declared_at_once_costs_the_others_no_
     held = counter("headrace_bus_held_total", queue="events", target="sick")
 
     async def refused_at_first(store):
-        if not store._outage.is_on or len(refusals) < 3:
-            refusals.extend([store] * store._outage.is_on)
+        if not bool(store._outage.reason) or len(refusals) < 3:
+            refusals.extend([store] * bool(store._outage.reason))
             raise BrokerError("the connection is down")
         await declare(store)
 

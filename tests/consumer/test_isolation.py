@@ -43,7 +43,7 @@ async def test_a_suspect_runs_alone_but_does_not_wait_for_another_queue_s_retry(
     async with running(worker, config) as runtime, Publisher(config) as publisher:
         await async_until(lambda: events)
         await publisher.publish("q.suspect", "suspect")
-        runtime._lanes[1]._suspects.wake()
+        runtime.runners[1].source.suspects.wake()
         await async_until(lambda: "suspect" in events)
         await publisher.publish("q", "healthy")
         await async_until(lambda: vhost.queue("q").get("messages_unacknowledged") == 1)

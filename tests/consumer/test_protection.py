@@ -2,15 +2,11 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack, suppress
-from types import SimpleNamespace
+from contextlib import AsyncExitStack
 
 import pytest
 
 from headrace import Message, Reject, Worker
-from headrace.amqp.receiving import RawMessage
-from headrace.consumer.rate_limit import limit_rate
-from headrace.consumer.waits import Interrupted, Waits
 from headrace.local import conda
 from headrace.local.ports import free_port, is_listening
 from headrace.local.process import Process
@@ -71,25 +67,6 @@ async def test_the_rate_holds_waiting_costs_nothing_and_another_queue_moves(vhos
     await async_until(rest_is_waiting)
 
 
-async def test_a_stop_ends_a_wait_for_a_turn_even_if_the_client_swallows_the_cancellation():
-    waits, asked = Waits(), asyncio.Event()
-
-    class Deaf:
-        async def take_turn(self):
-            asked.set()
-            with suppress(asyncio.CancelledError):
-                await asyncio.Event().wait()
-            return 0
-
-    message = Message(RawMessage(SimpleNamespace(is_open=True), bytes(11), b"", b""))
-    waiting = asyncio.create_task(limit_rate(None, Deaf(), waits)(message))
-    await asked.wait()
-    waits.gate.clear()
-    waits.interrupt(for_good=True)
-    with pytest.raises(Interrupted):
-        await waiting
-
-
 async def test_nothing_runs_while_redis_is_away_and_all_runs_once_it_is_back(vhost, start_redis, caplog):
     config, calls = (
         vhost.config(redis={"url": start_redis.url}, queues={"q": {"fleet_rate_limit": "500/s"}}),
@@ -120,12 +97,12 @@ async def test_an_outage_longer_than_all_delays_and_the_consumer_timeout_leaves_
     await fill(config, "q", [])
     async with running(worker, config) as runtime:
         await fill(config, "q", range(60))
-        await async_until(lambda: not runtime._is_ready())
+        await async_until(lambda: not runtime.health.is_ready())
         paused_at, failed = time.monotonic(), failures()
         await async_until(lambda: time.monotonic() > paused_at + 4 and failures() > failed + 20)
-        assert (await ready(vhost, "q.dead"), stale(), runtime._is_ready()) == (0, 0, False)
+        assert (await ready(vhost, "q.dead"), stale(), runtime.health.is_ready()) == (0, 0, False)
         up.set()
-        await async_until(lambda: len(done) >= 59 and runtime._is_ready())
+        await async_until(lambda: len(done) >= 59 and runtime.health.is_ready())
         await has_ready(vhost, "q.dead", 1)
     assert sorted(done) == list(range(1, 60))
 

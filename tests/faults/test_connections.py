@@ -58,7 +58,7 @@ async def test_a_late_ack_cannot_remove_a_message_from_a_queue_that_was_deleted_
     async with running(worker, config) as runtime:
         await async_until(lambda: seen)
         await asyncio.to_thread(vhost.api, "queues/{vhost}/q", "DELETE")
-        await async_until(lambda: "Outage" in caplog.text and runtime._is_ready())
+        await async_until(lambda: "Outage" in caplog.text and runtime.health.is_ready())
         await async_until(lambda: prefetches(vhost) == [15])
         await fill(config, "q", ["new"])
         await async_until(lambda: seen == ["old", "new"])
@@ -88,7 +88,7 @@ async def test_a_handler_outlives_its_connection_and_concurrency_stays_capped(vh
             await async_until(lambda: len(started) == 2)
             if fault == "stall":
                 proxy.stall()
-                await async_until(lambda: not runtime._is_ready())
+                await async_until(lambda: not runtime.health.is_ready())
             proxy.cut()
             proxy.resume()
             await async_until(lambda: redeliveries() == 2)
@@ -109,7 +109,7 @@ async def test_with_the_default_heartbeat_a_dead_peer_is_noticed_within_a_minute
     with Proxy(vhost.url) as proxy:
         async with running(worker, vhost.config(broker={"url": proxy.url})) as runtime:
             proxy.stall()
-            await async_until(lambda: not runtime._is_ready(), timeout=60)
+            await async_until(lambda: not runtime.health.is_ready(), timeout=60)
             assert "no heartbeats" in await async_until(lambda: "Outage" in caplog.text and caplog.text)
 
 

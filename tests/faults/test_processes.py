@@ -67,7 +67,7 @@ async def test_thirty_graceful_restarts_over_a_backlog_cost_no_message_anything(
         @worker.handler("q")
         async def handle(number: int, message: Message):
             await stopping.wait()
-            await async_until(lambda: not runtime._is_ready())
+            await async_until(lambda: not runtime.health.is_ready())
             done.append((number, message.attempt))
 
         async with running(worker, config) as runtime:

@@ -5,7 +5,7 @@ import psycopg
 import pytest
 
 from headrace import Message, Publisher, Reject, Worker, jobs
-from headrace.consumer.extensions import job_headers
+from headrace.core.job_marks import job_headers
 from headrace.jobs.database import Database
 from tests.support.proxy import Proxy
 from tests.support.running import counter, fill, has_ready, running, take
@@ -291,10 +291,7 @@ async def test_a_job_cut_off_by_a_stop_runs_again_with_no_attempt_used(configure
     async with running(worker_of(gate), config) as runtime:
         await knock(config, id)
         await async_until(lambda: gate.attempts)
-        [lane] = runtime._lanes
-        lane._executor.close()  # this and the cancelling are what the drain deadline does
-        for task in lane._dispatcher.tasks:
-            task.cancel()
+        runtime.runners[0].abandon()  # as at the drain's deadline
     async with running(worker_of(gate), config):
         await async_until(lambda: len(gate.attempts) == 2)
         gate.end(None)

@@ -7,16 +7,18 @@ import aio_pika
 from prometheus_client import REGISTRY
 
 from headrace import Publisher
+from headrace.worker.runtime import Runtime
+from headrace.worker.worker import application_of
 from tests.support.waiting import async_until
 
 
 @asynccontextmanager
 async def running(worker, config):
     """The worker is consuming inside the block, and has drained after it. Yields its runtime."""
-    runtime = worker._runtime(config, ())
+    runtime = Runtime(application_of(worker), config)
     task = asyncio.create_task(runtime.run())
     try:
-        await async_until(lambda: task.done() or runtime._is_ready())
+        await async_until(lambda: task.done() or runtime.health.is_ready())
         if not task.done():
             yield runtime
     finally:

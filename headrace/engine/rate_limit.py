@@ -1,18 +1,19 @@
 """Evenly spaced handler calls, in one process or across the fleet. Waiting uses no attempt."""
 
 import asyncio
+import logging
 import time
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from headrace.consumer.waits import Waits
 from headrace.core.errors import needs_extra
-from headrace.core.message import Message
-from headrace.core.outcomes import Attempt, Outcome
 from headrace.core.timing import Backoff
 from headrace.telemetry.outage import Outage
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
+
+log = logging.getLogger("headrace")
 
 # A turn that a late timer missed by less than this can still be used, so high rates are reached.
 _CATCH_UP = 0.01
@@ -34,6 +35,8 @@ class Limit(Protocol):
 
 
 class ProcessLimit:
+    """A rate for this worker alone."""
+
     def __init__(self, rate: float) -> None:
         self._gap = 1 / rate
         self._next = 0.0
@@ -46,7 +49,7 @@ class ProcessLimit:
 
 
 class FleetLimit:
-    """While Redis is away nothing runs: the limit is there to protect something."""
+    """A rate for all workers together, kept in Redis. While Redis is away, nothing runs."""
 
     def __init__(self, redis: "Redis", key: str, rate: float, outage: Outage) -> None:
         self._script = redis.register_script(_TAKE_TURN)
@@ -76,20 +79,47 @@ def connect_redis(url: str) -> "Redis":
     return Redis.from_url(url, socket_timeout=5, socket_connect_timeout=5)
 
 
-def limit_rate(attempt: Attempt, limit: Limit, waits: Waits) -> Attempt:
-    # One turn is reserved at a time, so a stop or a pause wastes at most one.
-    in_line = asyncio.Lock()
+class Turns:
+    """Asks one queue's limits for one turn at a time, so that a stop or a pause wastes at most one.
 
-    async def take_turn() -> None:
-        async with in_line:
-            if (wait := await limit.take_turn()) > 0:
-                await asyncio.sleep(wait)
+    `on_turn` is called when a turn has come. One that is not taken then is dropped, because turns that
+    were saved up would make a burst.
+    """
 
-    async def run(message: Message) -> Outcome:
-        async with waits.holding(message):
-            await take_turn()
-            while await waits.held_up(message):  # turns that were saved up would make a burst
-                await take_turn()
-        return await attempt(message)
+    def __init__(self, limits: Sequence[Limit], on_turn: Callable[[], object]) -> None:
+        self.next_at = 0.0
+        self._limits = limits
+        self._on_turn = on_turn
+        self._is_due = False
+        self._asking: asyncio.Task[None] | None = None
 
-    return run
+    def take(self) -> bool:
+        """Whether a message may start now. If not, the next turn is asked for."""
+        if self._is_due:
+            self._is_due = False
+            return True
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask())
+        return False
+
+    async def wait(self) -> None:
+        """Wait for a turn, apart from `take`."""
+        for limit in self._limits:
+            if (seconds := await limit.take_turn()) > 0:
+                self.next_at = time.monotonic() + seconds
+                await asyncio.sleep(seconds)
+
+    def close(self) -> None:
+        if self._asking:
+            self._asking.cancel()
+
+    async def _ask(self) -> None:
+        try:
+            await self.wait()
+            self._is_due = True
+        except Exception:
+            log.exception("A rate limit failed unexpectedly, and is asked again")
+            await asyncio.sleep(1)
+        self._asking = None
+        self._on_turn()
+        self._is_due = False

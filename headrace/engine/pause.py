@@ -12,20 +12,20 @@ log = logging.getLogger("headrace")
 
 
 def pause_on_failures(
-    queue: str, attempt: Attempt, settings: PauseConfig, set_paused: Callable[[bool], None]
+    queue: str, settings: PauseConfig, set_paused: Callable[[bool], None], attempt: Attempt
 ) -> Attempt:
     """While paused, a failure uses no attempt. Rejected and invalid messages are not counted."""
     failed: deque[bool] = deque(maxlen=settings.calls)
     paused = False
-    spell = 0  # counts pauses, to tell a probe from a call that began before this one
+    pauses = 0  # tells a probe from a call that began before this one
 
     async def run(message: Message) -> Outcome:
-        nonlocal paused, spell
-        began_in = spell
+        nonlocal paused, pauses
+        pauses_before = pauses
         outcome = await attempt(message)
         if isinstance(outcome, Ack):
             failed.append(False)
-            if paused and began_in == spell:
+            if paused and pauses_before == pauses:
                 paused = False
                 failed.clear()
                 log.info("%s: a probe succeeded; resuming", queue)
@@ -33,7 +33,7 @@ def pause_on_failures(
         elif isinstance(outcome, Delay | DeadLetter) and outcome.failure and not outcome.failure.is_permanent:
             failed.append(True)
             if not paused and sum(failed) > settings.failure_share * settings.calls:
-                paused, spell = True, spell + 1
+                paused, pauses = True, pauses + 1
                 log.warning(
                     "%s: pausing: %d recent calls failed: %s", queue, sum(failed), outcome.failure.error
                 )

@@ -1,0 +1,134 @@
+"""A RabbitMQ queue as the source of one scheduler."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from headrace.amqp.link import Link
+from headrace.amqp.receiving import ReceivingChannel
+from headrace.amqp.sender import NO_TIMEOUT, Sender
+from headrace.config import Config
+from headrace.config.broker import BrokerConfig
+from headrace.config.topology import has_suspect_queue, suspect_queue, topology
+from headrace.consumer.adaptive import adapt_prefetch
+from headrace.consumer.adoption import check_adopted
+from headrace.consumer.copier import Copier
+from headrace.consumer.intake import Intake
+from headrace.consumer.losses import Losses
+from headrace.consumer.settlement import Settlement
+from headrace.consumer.subscription import Subscription
+from headrace.consumer.suspects import Suspects
+from headrace.core.errors import BrokerError
+from headrace.core.tasks import Background
+from headrace.engine.scheduler import Scheduler
+from headrace.prefetch_calc.formula import Prefetch
+from headrace.telemetry import metrics
+from headrace.telemetry.outage import Outage
+
+_COPY_WINDOW = 256
+
+
+@dataclass(frozen=True)
+class Links:
+    """The two connections that a worker's queues share. Each is made when it is first used.
+
+    An alarm blocks a connection that has published, acks included, so copies have their own.
+    """
+
+    consuming: Link
+    copying: Link
+
+
+@asynccontextmanager
+async def open_links(broker: BrokerConfig) -> AsyncIterator[Links]:
+    async with Link(broker, "copies") as copying, Link(broker, "consumer") as consuming:
+        yield Links(consuming, copying)
+
+
+class RabbitSource:
+    """The `Source` for one RabbitMQ queue. It puts this package's parts together."""
+
+    def __init__(
+        self,
+        queue: str,
+        config: Config,
+        computed: Prefetch,
+        links: Links,
+        scheduler: Scheduler,
+        outage: Outage,
+    ) -> None:
+        self._queue = queue
+        self._config = config
+        self._settings = settings = config.queue(queue)
+        self._computed = computed
+        self._link = link = links.consuming
+        losses = Losses()
+        # A channel for each queue, so that copies which are never confirmed hold up no other queue's.
+        sender = Sender(links.copying, window=_COPY_WINDOW, timeout=NO_TIMEOUT)
+        copier = Copier(queue, topology(queue, settings), link, sender, outage)
+        self._settlement = settlement = Settlement(queue, settings, copier, losses)
+        self._intake = Intake(queue, settings, scheduler, settlement, losses)
+        self._subscription = Subscription(
+            queue, settings, computed.prefetch, link, self._intake, scheduler, losses, outage
+        )
+        self.suspects = Suspects(queue, config.broker, link, scheduler, settlement, losses)
+        settlement.on_suspect = self.suspects.wake
+        self._helpers: list[asyncio.Task[None]] = []
+        metrics.PREFETCH.labels(queue).set_function(lambda: self._subscription.prefetch)
+
+    @property
+    def is_consuming(self) -> bool:
+        return self._subscription.is_consuming
+
+    async def prepare(self) -> None:
+        if not self._settings.declare:
+            await check_adopted(self._queue, self._config, self._link)
+        await self._subscription.open()
+
+    def start(self, background: Background) -> None:
+        queue, settings = self._queue, self._settings
+        self._subscribing = background.start(f"{queue}: consuming", self._subscription.run)
+        if has_suspect_queue(settings):
+            self._helpers.append(background.start(f"{queue}: running suspects", self.suspects.run))
+        if settings.adaptive_prefetch:
+            adapting = partial(
+                adapt_prefetch,
+                queue,
+                self._computed,
+                settings.adapt_interval,
+                self._intake,
+                self._subscription,
+            )
+            self._helpers.append(background.start(f"{queue}: adapting the prefetch", adapting))
+
+    async def stop(self) -> None:
+        self._lost_before_stop = self._settlement.lost_acks
+        self._last_channel = self._subscription.channel
+        self._subscription.stop()
+        for task in self._helpers:
+            task.cancel()
+        if self._last_channel is None:
+            self._subscribing.cancel()
+        await asyncio.wait([self._subscribing])
+
+    async def close(self, within: float) -> bool:
+        channels = {self._queue: self._last_channel, suspect_queue(self._queue): self.suspects.channel}
+        landed = await asyncio.gather(
+            *(_close(channel, queue, within) for queue, channel in channels.items() if channel)
+        )
+        await self.suspects.close()
+        return all(landed) and self._settlement.lost_acks == self._lost_before_stop
+
+
+async def _close(channel: ReceivingChannel, queue: str, within: float) -> bool:
+    """Whether the channel's acks have landed. Only the broker's answer to the close shows that."""
+    if not channel.has_acked_lately:
+        await channel.close()
+        return True
+    with suppress(BrokerError, TimeoutError):
+        async with asyncio.timeout(within):
+            await channel.let_acks_land(queue)
+            return await channel.close(timeout=within)
+    return False

@@ -1,0 +1,131 @@
+"""Where a handler runs. An `async def` runs here, on the loop; `threads` and `pool` run a plain `def`."""
+
+import asyncio
+import inspect
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.config.queue import QueueConfig
+from headrace.core import forks
+from headrace.core.message import Message, label
+from headrace.core.outcomes import Failure
+from headrace.core.timing import Deadlines
+from headrace.core.units import format_duration
+from headrace.engine.failures import classify
+from headrace.engine.handler import Handler
+
+log = logging.getLogger("headrace")
+
+OnOverrun = Callable[[Message, asyncio.Future[Any], Failure | None], None]
+"""Given the message, a future that ends with its handler, and the failure unless `call` returns it."""
+
+CLEANUP_SECONDS = 2.5  # two of these fit in the drain's margin
+_MOST_CANCELS = 4
+
+
+@dataclass(frozen=True)
+class LostResult:
+    """The handler succeeded, but what it returned could not be brought back."""
+
+    why: str
+
+
+class Executor(ABC):
+    """Calls one handler under its timeout. The scheduler never asks for more than `concurrency` calls."""
+
+    def __init__(self, handler: Handler, settings: QueueConfig, concurrency: int) -> None:
+        self._handler = handler
+        self._settings = settings
+        self._concurrency = concurrency
+        self._timed_out = Failure("timeout", f"still running after {format_duration(settings.timeout)}")
+        self._closed = False
+
+    async def start(self, on_overrun: OnOverrun) -> None:
+        self._on_overrun = on_overrun
+        self._loop = asyncio.get_running_loop()
+
+    @abstractmethod
+    async def call(self, message: Message) -> object:
+        """The handler's return value, a `LostResult` or a `Failure`."""
+
+    def close(self) -> None:
+        self._closed = True
+
+
+class LoopExecutor(Executor):
+    """Runs an `async def` handler in the message's own task, which its timeout cancels.
+
+    A handler that does not end is cancelled again, since its cleanup may hang as its work did. One that
+    outlasts that too is reported as overrunning.
+    """
+
+    def __init__(self, handler: Handler, settings: QueueConfig, concurrency: int) -> None:
+        super().__init__(handler, settings, concurrency)
+        self._calls: dict[asyncio.Task[Any], Message] = {}
+        self._deadlines: Deadlines[asyncio.Task[Any]] = Deadlines(settings.timeout, self._cancel)
+
+    async def call(self, message: Message) -> object:
+        task = asyncio.current_task(self._loop)
+        assert task is not None
+        self._calls[task] = message
+        self._deadlines.add(task)
+        depth = forks.depth
+        try:
+            result = await self._handler.call(message)
+        except BaseException as error:
+            if forks.depth != depth:
+                forks.end_child(error)
+            if asyncio.current_task(self._loop) is not task:
+                raise  # the interpreter is discarding this coroutine
+            result = classify(error, self._handler.permanent)
+        finally:
+            in_time = self._deadlines.discard(task)
+            is_awaited = self._calls.pop(task, None) is not None
+        if forks.depth != depth:
+            forks.end_child(None)
+        # A handler that was cancelled did not finish, even if it swallowed that and returned.
+        if self._closed or not is_awaited:
+            raise asyncio.CancelledError
+        while task.cancelling():
+            task.uncancel()
+        return result if in_time else self._timed_out
+
+    def _cancel(self, task: asyncio.Task[Any], cancels: int = 0) -> None:
+        if self._closed or (message := self._calls.get(task)) is None:
+            return
+        if cancels == 1:
+            log.warning(
+                "Handler %s timed out on message %s and has not ended, so it is cancelled again",
+                *(self._handler.name, label(message)),
+            )
+        if cancels < _MOST_CANCELS:
+            task.cancel()
+            self._loop.call_later(CLEANUP_SECONDS, self._cancel, task, cancels + 1)
+            return
+        log.error(
+            "Handler %s ignores its cancellation, and keeps its slot. Let CancelledError pass through it",
+            self._handler.name,
+        )
+        del self._calls[task]
+        self._on_overrun(message, task, self._timed_out)
+
+
+def call_plain(handler: Handler, message: Message) -> object:
+    """Run a plain `def` handler in this thread. Only the process that called it returns from here."""
+    depth = forks.depth
+    try:
+        result = handler.call(message)
+        if inspect.iscoroutine(result):
+            # A plain wrapper around an `async def`. Acking now would drop work that never ran.
+            result.close()
+            raise TypeError(f"{handler.name} returned a coroutine. Make it, and its decorators, `async def`.")
+    except BaseException as error:
+        if forks.depth != depth:
+            forks.end_child(error)
+        return classify(error, handler.permanent)
+    if forks.depth != depth:
+        forks.end_child(None)
+    return result

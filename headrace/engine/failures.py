@@ -1,0 +1,74 @@
+"""What a handler meant by an exception, and how a failed attempt is logged."""
+
+import logging
+import traceback
+
+from headrace.core.message import Message, label
+from headrace.core.outcomes import DeadLetter, Delay, Failure, Outcome
+from headrace.core.text import shorten, without_passwords
+from headrace.core.verdicts import InvalidBody, Reject, Retry
+
+log = logging.getLogger("headrace")
+
+MAX_ERROR_BYTES = 1000
+_MAX_TRACE_BYTES = 16_000
+
+
+def classify(error: BaseException, permanent: tuple[type[BaseException], ...]) -> Failure:
+    """The failure that `error` stands for. Passwords are masked before any text is cut."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]  # as a TaskGroup wraps it
+    if isinstance(error, InvalidBody):
+        return Failure("invalid", error_text(error))
+    if isinstance(error, Reject):
+        return Failure("rejected", error_text(error))
+    if isinstance(error, Retry):
+        return Failure("retry", error_text(error) or "the handler asked for a retry", after=error.after)
+    return Failure("rejected" if isinstance(error, permanent) else "error", describe(error), _trace(error))
+
+
+def describe(error: BaseException) -> str:
+    """The exception's type and text."""
+    return shorten(f"{type(error).__name__}: {error_text(error)}".removesuffix(": "), MAX_ERROR_BYTES)
+
+
+def error_text(error: BaseException) -> str:
+    try:
+        return shorten(without_passwords(str(error)), MAX_ERROR_BYTES)
+    except BaseException:  # the exception's own `__str__` is the user's code too
+        return "<unprintable>"
+
+
+def _trace(error: BaseException) -> str:
+    try:
+        lines = traceback.format_exception(error, limit=-30)
+    except BaseException:
+        return ""
+    return "".join(shorten(without_passwords(line), 2 * MAX_ERROR_BYTES) for line in lines)[
+        -_MAX_TRACE_BYTES:
+    ]
+
+
+def log_failure(queue: str, message: Message, outcome: Outcome) -> None:
+    """Log the outcome if it is that of a failed attempt."""
+    if not isinstance(outcome, Delay | DeadLetter) or (failure := outcome.failure) is None:
+        return
+    if isinstance(outcome, DeadLetter):
+        level, attempt, consequence = logging.ERROR, message.attempt, "Dead-lettering it"
+    else:
+        level, attempt, consequence = (
+            logging.WARNING,
+            outcome.attempt - 1,
+            f"Retrying in {outcome.wait:.3g} s",
+        )
+    log.log(
+        level,
+        "%s: attempt %d of message %s failed (%s): %s. %s",
+        *(queue, attempt, label(message), failure.reason, failure.error, consequence),
+        extra={
+            "queue": queue,
+            "message_id": message.id and label(message),
+            "reason": failure.reason,
+            "traceback": failure.trace,
+        },
+    )

@@ -1,0 +1,92 @@
+"""One attempt at one message: run the handler, measure it, and decide the outcome."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from headrace.config.queue import QueueConfig
+from headrace.core.message import Message, envelope_of, label
+from headrace.core.outcomes import ACK, Ack, Attempt, Failure, Outcome, decide
+from headrace.core.timing import Throttle
+from headrace.engine.executors import Executor, LoopExecutor, LostResult
+from headrace.engine.handler import Handler
+from headrace.engine.threads import ThreadExecutor
+from headrace.telemetry import metrics
+
+log = logging.getLogger("headrace")
+
+Stage = Callable[[Attempt], Attempt]
+"""Wraps an attempt, as tracing, the pause and a job's lease do."""
+KeepSlot = Callable[[Message, asyncio.Future[Any], Outcome | None], None]
+
+_LONGEST_WAIT = 365 * 86_400  # a producer's wrong timestamp would otherwise swamp the queue's mean wait
+
+
+class Pipeline:
+    """Composed once, from only the stages that the queue uses. `stages` are given innermost first.
+
+    Call `start`, then `attempt` for each message in a task of its own, and `close` at the end.
+    """
+
+    def __init__(
+        self,
+        queue: str,
+        handler: Handler,
+        settings: QueueConfig,
+        concurrency: int,
+        stages: Iterable[Stage] = (),
+    ) -> None:
+        self._queue = queue
+        self._delays = settings.retry_delays
+        self._executor = _executor_for(handler, settings, concurrency)
+        self._handler_seconds = metrics.HANDLER_SECONDS.labels(queue)
+        self._wait_seconds = metrics.WAIT_SECONDS.labels(queue)
+        self._failures = {reason: metrics.FAILURES.labels(queue, reason) for reason in metrics.REASONS}
+        self._lost_results = Throttle()
+        self.attempt: Attempt = self._call_handler
+        for stage in stages:
+            self.attempt = stage(self.attempt)
+
+    async def start(self, keep_slot: KeepSlot) -> None:
+        """`keep_slot` is the scheduler's, and hears of each handler that runs on past its timeout."""
+
+        def on_overrun(message: Message, work: asyncio.Future[Any], failure: Failure | None) -> None:
+            keep_slot(message, work, self._failed(message, failure) if failure else None)
+
+        await self._executor.start(on_overrun)
+
+    def close(self) -> None:
+        self._executor.close()
+
+    async def _call_handler(self, message: Message) -> Outcome:
+        if (since := envelope_of(message).enqueued_at()) and (waited := time.time() - since) < _LONGEST_WAIT:
+            self._wait_seconds.observe(max(0.0, waited))
+        started = time.perf_counter()
+        result = await self._executor.call(message)
+        self._handler_seconds.observe(time.perf_counter() - started)
+        if result is None:
+            return ACK
+        if isinstance(result, Failure):
+            return self._failed(message, result)
+        if isinstance(result, LostResult):
+            if self._lost_results.is_due():
+                log.warning("%s: message %s succeeded. %s", self._queue, label(message), result.why)
+            return Ack(lost_result=result.why)
+        return Ack(result)
+
+    def _failed(self, message: Message, failure: Failure) -> Outcome:
+        self._failures[failure.reason].inc()
+        return decide(failure, message.attempt, self._delays, random.random())
+
+
+def _executor_for(handler: Handler, settings: QueueConfig, concurrency: int) -> Executor:
+    if handler.is_async:
+        return LoopExecutor(handler, settings, concurrency)
+    if settings.workload != "cpu":
+        return ThreadExecutor(handler, settings, concurrency)
+    from headrace.engine.pool import ProcessExecutor
+
+    return ProcessExecutor(handler, settings, concurrency)

@@ -1,0 +1,190 @@
+"""A process pool for CPU-bound handlers.
+
+Each process runs one message at a time, so a crash or a timeout is that message's alone.
+`ProcessPoolExecutor` would fail every running call, and cannot stop one.
+"""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+import psutil
+
+from headrace.config.queue import QueueConfig
+from headrace.core.errors import ConfigError
+from headrace.core.message import Message
+from headrace.core.outcomes import Failure
+from headrace.core.units import format_size
+from headrace.engine import pool_process
+from headrace.engine.executors import Executor, OnOverrun
+from headrace.engine.handler import Handler
+
+log = logging.getLogger("headrace")
+
+T = TypeVar("T")
+
+_START_SECONDS = 120
+_EXIT_SECONDS = 2
+
+
+class ProcessExecutor(Executor):
+    """Keeps `concurrency` processes, and replaces one that dies, times out or has reached its limits."""
+
+    def __init__(self, handler: Handler, settings: QueueConfig, concurrency: int) -> None:
+        super().__init__(handler, settings, concurrency)
+        self._children: list[_Child] = []
+        self._idle: asyncio.Queue[_Child] = asyncio.Queue()
+        self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="headrace-pool")
+
+    async def start(self, on_overrun: OnOverrun) -> None:
+        await super().start(on_overrun)
+        try:
+            pickled = pickle.dumps(self._handler)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ConfigError(
+                f"Handler {self._handler.name} runs in a process pool, so it must be a function at the "
+                f"top level of a module: {error}"
+            ) from None
+        self._children = [_Child(pickled) for _ in range(self._concurrency)]
+        for child in self._children:
+            self._idle.put_nowait(child)
+        if not all(await asyncio.gather(*(self._in_thread(child.revive) for child in self._children))):
+            raise ConfigError(f"A pool process could not import handler {self._handler.name}; see its error.")
+
+    async def call(self, message: Message) -> object:
+        child = await self._idle.get()
+        try:
+            return await self._call_in(child, message)
+        finally:
+            if not self._closed and (why := self._reason_to_replace(child)):
+                log.info("Replacing a pool process of handler %s, which %s", self._handler.name, why)
+                self._in_thread(child.replace).add_done_callback(lambda _: self._idle.put_nowait(child))
+            else:
+                self._idle.put_nowait(child)
+
+    def close(self) -> None:
+        super().close()
+        for child in self._children:
+            child.retire()
+        self._threads.shutdown(wait=False)
+
+    async def _call_in(self, child: "_Child", message: Message) -> object:
+        if not child.is_alive and not await self._in_thread(child.revive):
+            return Failure("crash", "the pool process could not be started")
+        answer = self._in_thread(lambda: child.call(message))
+        try:
+            await asyncio.wait([answer], timeout=self._settings.timeout)
+        finally:
+            if is_late := not answer.done():
+                child.kill()
+        result = await answer  # at once after a kill, which ends the thread's wait
+        return self._timed_out if is_late else result
+
+    def _reason_to_replace(self, child: "_Child") -> str | None:
+        messages, memory = self._settings.max_process_messages, self._settings.max_process_memory
+        if messages and child.calls >= messages:
+            return f"has run {child.calls:,} messages"
+        if memory and (used := child.memory()) > memory:
+            return f"has grown to {format_size(used)}"
+        return None
+
+    def _in_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
+        return self._loop.run_in_executor(self._threads, call)
+
+
+class _Child:
+    """The worker's end of one pool process. `revive`, `call` and `replace` block."""
+
+    def __init__(self, pickled_handler: bytes) -> None:
+        self.calls = 0
+        self._pickled_handler = pickled_handler
+        self._process: multiprocessing.process.BaseProcess | None = None
+        self._ending = threading.Lock()  # so that no signal goes to an id that was freed meanwhile
+        self._retired = False
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self._process and self._process.is_alive())
+
+    def memory(self) -> int:
+        """Its resident bytes; 0 if it has ended."""
+        with suppress(psutil.Error):
+            return int(psutil.Process(self._process.pid).memory_info().rss) if self._process else 0
+        return 0
+
+    def revive(self) -> bool:
+        """Start a new process in the place of the last. False if it does not come up."""
+        self._reap()
+        if self._retired:
+            return False
+        context = multiprocessing.get_context("spawn")  # a fork would copy the loop and its sockets
+        self._pipe, theirs = context.Pipe()
+        arguments = (theirs, self._pickled_handler, *pool_process.log_settings())
+        process = context.Process(target=pool_process.serve, args=arguments)
+        with theirs:
+            process.start()
+        self._process = process
+        with suppress(EOFError, OSError):
+            if self._pipe.poll(_START_SECONDS) and self._pipe.recv() and not self._retired:
+                return True
+        self._reap()
+        return False
+
+    def call(self, message: Message) -> object:
+        self.calls += 1
+        try:
+            self._pipe.send((self.calls, message))
+            answer = self._pipe.recv_bytes()
+        except (EOFError, OSError):
+            return Failure("crash", f"the pool process died with exit code {self._reap(wait=True)}")
+        number, result = pool_process.read_answer(answer)
+        if number != self.calls:
+            self._reap()
+            return Failure("crash", "the pool process answered for another message, so it was replaced")
+        return result
+
+    def replace(self) -> None:
+        """Let the process exit by itself, so that its exit handlers run, and start another."""
+        self._pipe.close()
+        self._reap(wait=True)
+        with suppress(OSError):  # the next call tries again, and reports it
+            self.revive()
+
+    def kill(self) -> None:
+        """End the process and all that it started, also what has left its process group."""
+        with self._ending:
+            if not self._process or not (pid := self._process.pid):
+                return
+            descendants: list[psutil.Process] = []
+            with suppress(psutil.Error):
+                descendants = psutil.Process(pid).children(recursive=True) if self.is_alive else []
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            self._process.kill()  # it has no group of its own until it has started up
+            for descendant in descendants:
+                with suppress(psutil.Error):
+                    descendant.kill()
+
+    def retire(self) -> None:
+        self._retired = True
+        self.kill()
+
+    def _reap(self, *, wait: bool = False) -> int | None:
+        if (process := self._process) is None:
+            return None
+        if wait:
+            process.join(_EXIT_SECONDS)
+        self.kill()
+        with self._ending:
+            self._process, self.calls = None, 0
+        process.join()
+        self._pipe.close()
+        return process.exitcode

@@ -1,0 +1,128 @@
+"""One queue inside a worker: its source, scheduler and pipeline, put together, started and drained."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from headrace.capacity.sizing import Sizing
+from headrace.config import Config
+from headrace.consumer.source import Links, RabbitSource
+from headrace.engine.handler import Handler
+from headrace.engine.isolation import IsolationLock
+from headrace.engine.pause import pause_on_failures
+from headrace.engine.pipeline import Pipeline, Stage
+from headrace.engine.rate_limit import FleetLimit, Limit, ProcessLimit
+from headrace.engine.scheduler import Scheduler
+from headrace.engine.source import Source
+from headrace.telemetry import metrics
+from headrace.telemetry.outage import Outage
+from headrace.worker.stages import JobRunner, traced, with_jobs
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
+
+_CLOSE_SECONDS = 6.0  # past the drain's deadline, which leaves the lifespan part of `EXIT_SECONDS`
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the queues of one worker have in common."""
+
+    config: Config
+    links: Links
+    redis: "Redis | None"
+    run_job: JobRunner
+    outage: Outage
+    isolation: IsolationLock
+
+
+@dataclass(frozen=True)
+class Drained:
+    """How a drain ended: the messages that its deadline cut off, and whether the last acks were stored."""
+
+    cut_off: int
+    acks_landed: bool
+
+
+class QueueRunner:
+    """Call `prepare`, start `source`, and end with `drain` or `abandon`."""
+
+    def __init__(self, queue: str, handler: Handler, sizing: Sizing, shared: Shared) -> None:
+        self.queue = queue
+        self.settings = settings = shared.config.queue(queue)
+        self._sizing = sizing
+        self._shared = shared
+        concurrency = sizing.prefetch.concurrency
+        self._pipeline = Pipeline(queue, handler, settings, concurrency, self._stages())
+        self.scheduler = Scheduler(
+            queue,
+            self._pipeline.attempt,
+            concurrency,
+            ordered=settings.single_active_consumer,
+            limits=self._limits(),
+            isolation=shared.isolation,
+        )
+        self.source: Source = RabbitSource(
+            queue, shared.config, sizing.prefetch, shared.links, self.scheduler, shared.outage
+        )
+        _export(queue, self.scheduler)
+
+    async def prepare(self) -> None:
+        await self.source.prepare()
+        await self._pipeline.start(self.scheduler.keep_slot)
+
+    async def drain(self) -> Drained:
+        """Stop taking messages, finish those that are running, and close the source."""
+        deadline = time.monotonic() + self._sizing.drain_seconds
+        self.scheduler.stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._sizing.drain_seconds):
+                await self.source.stop()
+                await self.scheduler.finish()
+        cut_off = self.abandon()
+        return Drained(cut_off, await self.source.close(within=deadline + _CLOSE_SECONDS - time.monotonic()))
+
+    def abandon(self) -> int:
+        """Cancel what is running, and say how many that was. They go back when the source closes."""
+        self._pipeline.close()
+        return self.scheduler.abandon()
+
+    def _stages(self) -> list[Stage]:
+        """Only those that the config asks for, innermost first."""
+        stages: list[Stage] = []
+        if pause := self.settings.pause:
+            stages.append(partial(pause_on_failures, self.queue, pause, self._pause_for_failures))
+        if self._shared.config.tracing.enabled:
+            stages.append(partial(traced, self.queue))
+        return [*stages, partial(with_jobs, self._shared.run_job, self.queue)]
+
+    def _pause_for_failures(self, paused: bool) -> None:
+        self.scheduler.set_paused("failures", paused)
+
+    def _limits(self) -> list[Limit]:
+        shared, limits = self._shared, list[Limit]()
+        if self.settings.rate_limit:
+            limits.append(ProcessLimit(self.settings.rate_limit))
+        if self.settings.fleet_rate_limit and shared.redis:
+            key = f"headrace:rate:{shared.config.broker.vhost}:{self.queue}"
+            limits.append(FleetLimit(shared.redis, key, self.settings.fleet_rate_limit, shared.outage))
+        return limits
+
+
+def _export(queue: str, scheduler: Scheduler) -> None:
+    def in_flight() -> int:
+        activity = scheduler.activity()
+        return activity.running + activity.overdue
+
+    def buffered() -> int:
+        activity = scheduler.activity()
+        return activity.waiting + activity.postponed
+
+    metrics.CONCURRENCY.labels(queue).set(scheduler.concurrency)
+    metrics.IN_FLIGHT.labels(queue).set_function(in_flight)
+    metrics.BUFFERED.labels(queue).set_function(buffered)
+    metrics.OVERDUE.labels(queue).set_function(lambda: scheduler.activity().overdue)
+    metrics.PAUSED.labels(queue).set_function(lambda: scheduler.is_paused)
