@@ -11,7 +11,7 @@ from rich.progress import Progress
 from headrace.cli.exits import EXIT_FAILED
 from headrace.cli.options import DURATION
 from headrace.cli.pages import page_options, present
-from headrace.cli.scenario_options import SCENARIO_HELP, Shape, shape_options
+from headrace.cli.scenario_options import SCENARIO_HELP, Shape, history_options
 from headrace.config import Config
 from headrace.core.errors import ConfigError
 from headrace.planner.advice import advise
@@ -24,10 +24,10 @@ MAX_DAYS = 8
 
 
 @click.command("plan", epilog=SCENARIO_HELP)
-@click.argument("sources", metavar="SCENARIO...", nargs=-1, required=True)
+@click.argument("sources", metavar="SCENARIO...", nargs=-1)
 @click.option("--max-wait", type=DURATION, help="The longest wait to allow. Default: the config's.")
 @click.option("--keep-min", is_flag=True, help="Do not raise min_replicas.")
-@shape_options
+@history_options
 @page_options
 def command(
     sources: tuple[str, ...],

@@ -7,7 +7,7 @@ import click
 
 from headrace.cli.options import RATE, SIZE
 from headrace.cli.pages import page_options, present
-from headrace.cli.scenario_options import SCENARIO_HELP, Shape, seed_option, shape_options
+from headrace.cli.scenario_options import SCENARIO_HELP, Shape, history_options, seed_option
 from headrace.config import Config
 from headrace.core.errors import ConfigError
 from headrace.core.workloads import PROTOCOL_LIMIT
@@ -21,7 +21,7 @@ _COUNT = click.IntRange(1, PROTOCOL_LIMIT)
 
 
 @click.command("simulate", epilog=SCENARIO_HELP)
-@click.argument("source", metavar="SCENARIO")
+@click.argument("source", metavar="SCENARIO", required=False)
 @click.option(
     "--capacity", type=RATE, help="A fixed rate of handling. Default: the config's autoscaled fleet."
 )
@@ -48,7 +48,7 @@ _COUNT = click.IntRange(1, PROTOCOL_LIMIT)
     help="With --prefetch: the fleet's size. Default: enough for the peak.",
 )
 @seed_option
-@shape_options
+@history_options
 @page_options
 def command(
     source: str,

@@ -1,0 +1,152 @@
+"""A queue's past arrivals and handler time, from Prometheus."""
+
+import json
+import math
+import time
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from itertools import pairwise
+from statistics import median
+
+from headrace.core.errors import ConfigError, did_you_mean
+from headrace.core.units import format_duration
+from headrace.operations.prometheus import Labels, Points, Prometheus
+from headrace.scenarios.model import MAX_DAYS
+from headrace.scenarios.traffic import Reading, Request, Series, read_table, series_table
+
+_DAY = 86_400
+_DEFAULT_SECONDS = 7 * _DAY
+_PROBE_SECONDS = 600
+_MOST_POINTS = 25_000
+_VHOST_LABELS = ("vhost", "queue_vhost")
+_PLACE_LABELS = ("cluster", "namespace", *_VHOST_LABELS)
+_FINISHED = "headrace_messages_total"
+# From best to worst. The broker's counters see every publisher; a channel's ends when the channel closes.
+_COUNTERS = {
+    "rabbitmq_queue_exchange_messages_published_total": "",
+    "rabbitmq_detailed_queue_exchange_messages_published_total": "",
+    "rabbitmq_queue_messages_published_total": "",
+    "rabbitmq_detailed_queue_messages_published_total": "",
+    _FINISHED: ', outcome=~"ack|dead_letter"',
+}
+
+
+@dataclass(frozen=True)
+class History:
+    """The `last` seconds in a Prometheus. Of queues with one name, that in `vhost` is preferred."""
+
+    server: Prometheus
+    last: float | None
+    labels: dict[str, str]
+    vhost: str
+
+    def read(self, queue: str, request: Request) -> Reading:
+        start, end = self._range(request)
+        metric, places = self._find_counter(queue, start, end)
+        labels, places = self._narrowed(places)
+        selector = _selector(metric, {**labels, "queue": queue})
+        seen = [moment for points in places.values() for moment, _ in points]
+        start = max(start, min(seen) - _PROBE_SECONDS)
+        arrivals = self._arrivals(selector, start, end, self._scrape_interval(selector, max(seen)))
+        table = series_table([Series({}, arrivals)], f"rate({metric})")
+        reading = read_table(f"{queue} in Prometheus", table, replace(request, values="rate"))
+
+        warnings = list(reading.warnings)
+        if len(places) > 1:
+            names = "; ".join(" ".join(f"{key}={value}" for key, value in place) for place in places)
+            warnings.append(f"Queues of this name were added up: {names:.500}. Pick one with --label.")
+        if metric == _FINISHED:
+            warnings.append(
+                "Prometheus has none of the broker's counters for this queue, so these are the messages that "
+                "workers finished. A burst that had to wait looks flatter than it was."
+            )
+        if not (mean := self._handler_time(queue, start, end)):
+            warnings.append(
+                "Prometheus has no headrace_handler_seconds for it, so the config's handler_time is used."
+            )
+            return replace(reading, warnings=tuple(warnings))
+        summary = (*reading.summary, f"A handler took {format_duration(round(mean, 4))} on average.")
+        return Reading(replace(reading.scenario, handler_times=((mean, 1.0),)), summary, tuple(warnings))
+
+    def _range(self, request: Request) -> tuple[float, float]:
+        """Dates in --from and --until say what to fetch. Durations cut what was fetched."""
+
+        def moment(bound: float | datetime | None, default: float) -> int:
+            if not isinstance(bound, datetime):
+                return math.floor(default)
+            return math.floor(bound.replace(tzinfo=bound.tzinfo or request.timezone or UTC).timestamp())
+
+        now = time.time()
+        end = min(moment(request.until, now), math.floor(now))
+        start = moment(request.start, end - (_DEFAULT_SECONDS if self.last is None else self.last))
+        if not 0 < end - start <= MAX_DAYS * _DAY:
+            raise ConfigError(
+                f"--prometheus reads a range in the past, of more than 0 and at most {MAX_DAYS} days."
+            )
+        return start, end
+
+    def _find_counter(self, queue: str, start: float, end: float) -> tuple[str, dict[Labels, Points]]:
+        """The best counter that has samples, and when it has them for each queue of this name."""
+        for metric in _COUNTERS:
+            selector = _selector(metric, {**self.labels, "queue": queue})
+            if places := self._probe(
+                f"count by ({', '.join(_PLACE_LABELS)})", "count_over_time", selector, start, end
+            ):
+                return metric, places
+        found = (self.server.over(f"count by (queue) ({metric})", end, end, 1) for metric in _COUNTERS)
+        known = sorted({name for result in found for labels in result for _, name in labels})
+        raise ConfigError(
+            f"Prometheus at {self.server} has no traffic for the queue {queue!r} in that range"
+            f"{' and with those labels' if self.labels else ''}.{did_you_mean(queue, set(known) - {queue})} "
+            + (f"It has {known!r:.300}." if known else "It must scrape the broker's /metrics/per-object.")
+        )
+
+    def _narrowed(self, places: dict[Labels, Points]) -> tuple[dict[str, str], dict[Labels, Points]]:
+        for label in _VHOST_LABELS:
+            if ours := {place: seen for place, seen in places.items() if (label, self.vhost) in place}:
+                return {label: self.vhost, **self.labels}, ours
+        return self.labels, places
+
+    def _scrape_interval(self, selector: str, seen_at: float) -> float:
+        series = self.server.samples(f"{selector}[{_PROBE_SECONDS}s]", seen_at).values()
+        steps = [later - earlier for points in series for (earlier, _), (later, _) in pairwise(points)]
+        return median(steps) if steps else 60
+
+    def _arrivals(self, selector: str, start: float, end: float, interval: float) -> Points:
+        """A window is one scrape longer than its step, so that its samples span the whole step."""
+        scrape = max(1, round(interval))
+        step = scrape * max(2, math.ceil((end - start) / _MOST_POINTS / scrape))
+        query = f"sum(rate({selector}[{step + scrape}s]))"
+        points = self.server.over(query, end - max(0, (end - start) // step - 1) * step, end, step).get(
+            (), []
+        )
+        if len(points) < 2:
+            raise ConfigError(
+                f"Prometheus at {self.server} has too few samples of this queue. Try again later."
+            )
+        return [(moment - step, rate) for moment, rate in points]
+
+    def _handler_time(self, queue: str, start: float, end: float) -> float | None:
+        """Workers need not have the broker's labels, so they are also looked for without them."""
+        for labels in ({**self.labels, "queue": queue}, {"queue": queue})[: 1 + bool(self.labels)]:
+            selectors = (_selector(f"headrace_handler_seconds_{part}", labels) for part in ("sum", "count"))
+            parts = (
+                self._probe("sum", "increase", selector, start, end).get((), []) for selector in selectors
+            )
+            seconds, calls = (sum(value for _, value in points) for points in parts)
+            if calls > 0 and seconds > 0:
+                return seconds / calls
+        return None
+
+    def _probe(
+        self, aggregate: str, function: str, selector: str, start: float, end: float
+    ) -> dict[Labels, Points]:
+        """A function of each ten minutes of the range."""
+        window = math.ceil(min(_PROBE_SECONDS, end - start))
+        first = end - (math.ceil((end - start) / window) - 1) * window
+        return self.server.over(f"{aggregate} ({function}({selector}[{window}s]))", first, end, window)
+
+
+def _selector(metric: str, labels: dict[str, str]) -> str:
+    matchers = ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in labels.items())
+    return f"{metric}{{{matchers}{_COUNTERS.get(metric, '')}}}"

@@ -1,0 +1,22 @@
+"""Reads recorded traffic, as monitoring tools, databases, spreadsheets and logs export it.
+
+A file becomes a `Table` (`tables`, `json_tables`). `columns` finds its times and values, `samples` reads the
+rows that are wanted, `meaning` decides what the values measure, and `stretches` turns them into rates.
+"""
+
+from headrace.scenarios.traffic.dates import find_zone
+from headrace.scenarios.traffic.json_tables import Series, series_table
+from headrace.scenarios.traffic.reading import Reading, read_file, read_table
+from headrace.scenarios.traffic.request import NO_DATES, VALUE_KINDS, Request
+
+__all__ = [
+    "NO_DATES",
+    "VALUE_KINDS",
+    "Reading",
+    "Request",
+    "Series",
+    "find_zone",
+    "read_file",
+    "read_table",
+    "series_table",
+]

@@ -1,0 +1,83 @@
+"""A text file that can be read line by line more than once, without holding it in memory."""
+
+import codecs
+import gzip
+import io
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from headrace.core.errors import ConfigError
+
+MAX_FILE_BYTES = 1_000_000_000
+MAX_LINE = 1_000_000
+_BLOCK = 1 << 20
+_TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES:,} bytes. Export counts per minute, or fewer days."
+
+
+class TextFile:
+    """UTF-8, UTF-16 or Windows-1252, plain or compressed with gzip."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            self._is_gzip = file.read(2) == b"\x1f\x8b"
+        with self._bytes() as file:
+            self._encoding = _encoding(file.read(_BLOCK))
+
+    def read(self, most: int) -> str:
+        """The first `most` characters."""
+        with self._text() as file:
+            return file.read(most)
+
+    def lines(self) -> Iterator[str]:
+        size = 0
+        with self._text() as file:
+            while line := file.readline(MAX_LINE):
+                size += len(line)
+                if len(line) == MAX_LINE:
+                    raise ConfigError(f"has a line longer than the limit of {MAX_LINE:,} characters.")
+                if size > MAX_FILE_BYTES:
+                    raise ConfigError(_TOO_LARGE)
+                yield line
+
+    def _bytes(self) -> IO[bytes]:
+        return cast(IO[bytes], gzip.open(self._path)) if self._is_gzip else self._path.open("rb")
+
+    def _text(self) -> IO[str]:
+        return io.TextIOWrapper(self._bytes(), self._encoding, errors="replace")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[TextFile]:
+    """A pipe can be read only once, so it is copied to a temporary file."""
+    try:
+        if path.is_file():
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise ConfigError(_TOO_LARGE)
+            yield TextFile(path)
+            return
+        with path.open("rb") as pipe, tempfile.NamedTemporaryFile() as copy:
+            while block := pipe.read(_BLOCK):
+                copy.write(block)
+                if copy.tell() > MAX_FILE_BYTES:
+                    raise ConfigError(_TOO_LARGE)
+            copy.flush()
+            yield TextFile(Path(copy.name))
+    except (OSError, EOFError, zlib.error) as error:
+        raise ConfigError(f"cannot read it: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start:
+        raise ConfigError("not a text file. Save it as UTF-8 text.")
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8-sig"

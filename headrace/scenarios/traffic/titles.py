@@ -1,0 +1,79 @@
+"""What a column's title says about the column."""
+
+import re
+
+from headrace.core.units import parse_duration
+
+_UNIT = r"(ms|s|m|h|msec|(?:millisecond|sec|second|min|minute|hr|hour|day)s?)\b"
+_PERIOD_IN_WORDS = re.compile(rf"(?:\bper\b|\b[rqt]p)\s*([1-9][0-9]{{0,3}})?\s*{_UNIT}")
+# After a slash the unit must end the name, since prod/ms-orders and /api/day are no rates.
+_PERIOD_AFTER_SLASH = re.compile(rf"[^/]*/\s*([1-9][0-9]{{0,3}})?\s*(?!ms\b){_UNIT}\.?(?:$|[\s)\]])")
+_TIME_UNIT = re.compile(rf"(?<![a-z']){_UNIT}")
+_SMALL_UNITS = {r"\b(us|µs|micro\w*)\b": 1e-6, r"\b(ns|nano\w*)\b": 1e-9, r"\bmillis\b": 1e-3}
+_LABELS = re.compile(r"\{[^{}]*\}")
+_TIME = re.compile(r"(time|timestamp|date|datetime|t|ts|ds|dt|elapsed|epoch|(second|minute|hour)s?)\b")
+_ARRIVAL = re.compile(r"\b(creat|publish|enqueu|queued|sent|receiv|arriv|insert|submit|pickup)")
+_ID = re.compile(
+    r"(.* )?(id|uuid|index|idx|pk|seq|sequence)|unnamed.*|row( ?num\w*)?|line|no\.?|#|table|level 0"
+)
+_MEASURE = re.compile(
+    r"(.* )?(duration|latency|elapsed|time|ms|bytes|size|length|status|code|amount|price|tokens|port|pid"
+    r"|priority|attempts?|retries|partition|offset|version|year|month|weekday)"
+)
+_MAX_TITLE = 500
+
+
+def without_labels(title: str) -> str:
+    """A series' name without its `{path="/day"}`."""
+    return _LABELS.sub("", title[:_MAX_TITLE])
+
+
+def words(title: str) -> str:
+    """`OrdersPerMinute` and `orders_per_minute` as plain words."""
+    spaced = re.sub(r"[\s_@-]+|(?<=[a-z])(?=[A-Z][a-z]|ID\b)", " ", without_labels(title))
+    return re.sub(r"\b(milli|m) sec", r"\1sec", spaced.lower().strip())
+
+
+def period(title: str) -> float | None:
+    """The seconds in `orders per minute`, `orders/5m` or `rps`."""
+    found = _PERIOD_IN_WORDS.search(words(title)) or _PERIOD_AFTER_SLASH.match(without_labels(title).lower())
+    return parse_duration(f"{found[1] or 1}{found[2]}") if found else None
+
+
+def time_unit(title: str) -> float | None:
+    if found := _TIME_UNIT.search(words(title)):
+        return parse_duration(f"1{found[1]}")
+    return next((unit for name, unit in _SMALL_UNITS.items() if re.search(name, words(title))), None)
+
+
+def names_time(title: str) -> bool:
+    return bool(_TIME.match(words(title)))
+
+
+def names_arrival(title: str) -> bool:
+    """Whether it is the time at which a row came to be, as `created_at` is and `finished_at` is not."""
+    return bool(_ARRIVAL.search(words(title)))
+
+
+def names_id(title: str) -> bool:
+    return bool(_ID.fullmatch(words(title)))
+
+
+def names_measure(title: str) -> bool:
+    """Whether it describes one message, as its size or its status does."""
+    return bool(_MEASURE.fullmatch(re.sub(r"[()\[\]]", "", words(title)))) and not period(title)
+
+
+def names_rate(title: str) -> bool:
+    return bool(re.search(r"\bi?rate(\b|\d)|\bderiv|\bthroughput\b", words(title)) or period(title))
+
+
+def names_count(title: str) -> bool:
+    text = re.sub(r"[^a-z]+", " ", words(title)).strip()
+    counted = "count|counts|cnt|hits|views|pageviews|difference|anzahl"
+    return bool(re.fullmatch(rf"({counted}|n|num|number)( .*)?|.* ({counted})", text))
+
+
+def names_value(title: str) -> bool:
+    """Whether it is the column to take from several."""
+    return bool(re.match(r"(rate|value)\b|(doc )?(count|cnt)(\(.*\))?$", words(title)))
