@@ -5,8 +5,8 @@ groups:
       - alert: HeadraceNoConsumer
         # It waits for twice the time to wake and start a pod (20s), and at least 2m.
         expr: |-
-          max(rabbitmq_queue_messages_ready{vhost="/", queue="orders"}) > 0
-          and max(rabbitmq_queue_consumers{vhost="/", queue="orders"}) == 0
+          max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="orders"}) > 0
+          and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", vhost="/", queue="orders"}) == 0
         for: 2m
         labels:
           severity: critical
@@ -19,7 +19,7 @@ groups:
         # holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
         expr: |-
           sum(rate(headrace_queue_wait_seconds_sum{queue="orders"}[2m])) / sum(rate(headrace_queue_wait_seconds_count{queue="orders"}[2m])) > 30
-          or max(rabbitmq_queue_messages_ready{vhost="/", queue="orders"}) / sum(rate(headrace_messages_total{queue="orders"}[2m])) > 30
+          or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="orders"}) / sum(rate(headrace_messages_total{queue="orders"}[2m])) > 30
         for: 5m
         labels:
           severity: warning
@@ -31,7 +31,7 @@ groups:
         # The second line sees those that the broker dead-letters itself, at the delivery limit.
         expr: |-
           sum(increase(headrace_messages_total{queue="orders", outcome="dead_letter"}[10m])) > 0
-          or max(rabbitmq_queue_messages{vhost="/", queue="orders.dead"}) - min(min_over_time(rabbitmq_queue_messages{vhost="/", queue="orders.dead"}[10m])) > 0
+          or max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="orders.dead"}) - min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="orders.dead"})[10m:]) > 0
         for: 1m
         labels:
           severity: warning
@@ -42,7 +42,7 @@ groups:
       - alert: HeadraceAtMaxReplicas
         # 8 pods × a target of 4,515 messages each.
         expr: |-
-          max(rabbitmq_queue_messages{vhost="/", queue="orders"}) > 36120
+          max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="orders"}) > 36120
           and count(headrace_prefetch{queue="orders"}) >= 8
         for: 15m
         labels:
@@ -53,7 +53,7 @@ groups:
           description: Raise the ceiling that `headrace explain` names, if the dependency can take it.
       - alert: HeadraceQueueNearLimit
         # 80% of max_length (100,000).
-        expr: max(rabbitmq_queue_messages_ready{vhost="/", queue="orders"}) >= 80000
+        expr: max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="orders"}) >= 80000
         for: 1m
         labels:
           severity: critical

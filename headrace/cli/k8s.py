@@ -1,9 +1,10 @@
 """`headrace k8s`: the manifests."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ import click
 from headrace.capacity.fleets import Fleet, plan_fleets
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
+from headrace.config.k8s import APP, IMAGE
 from headrace.core.text import printable
-from headrace.manifests.folder import write_files
 from headrace.manifests.names import MAX_LABEL, MAX_PREFIX
-from headrace.manifests.pod_config import PodSetup
+from headrace.manifests.pod_config import MANAGEMENT_KEY, PodSetup
 from headrace.manifests.site import Site
 
 
@@ -33,21 +34,18 @@ def _matching(
 @click.command("k8s")
 @click.option(
     "--image",
-    required=True,
     metavar="IMAGE",
-    callback=_matching(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,500}", "an image such as example.com/shop:1.4"),
-    help="The image that holds Headrace and your code.",
+    callback=_matching(*IMAGE),
+    help="The image that holds Headrace and your code. Default: k8s.image.",
 )
 @click.option(
     "--output", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The folder to write."
 )
 @click.option(
     "--app",
-    default=Site.app,
-    show_default=True,
     metavar="MODULE:ATTR",
-    callback=_matching(r"[\w./][\w./-]*:[\w.]+", "MODULE:ATTR, such as app:worker"),
-    help="What the pods pass to `headrace run`.",
+    callback=_matching(*APP),
+    help=f"What the pods pass to `headrace run`. Default: k8s.app, or {Site.app}.",
 )
 @click.option(
     "--queue", "queues", multiple=True, metavar="NAME", help="Only this queue; repeatable. Default: all."
@@ -85,12 +83,19 @@ def _matching(
     help="The PodMonitor, alerts and dashboard, which need the Prometheus Operator. Default: on.",
 )
 @click.option("--rabbitmq", is_flag=True, help="Also a three-node broker, for the RabbitMQ Cluster Operator.")
+@click.option(
+    "--rabbitmq-image",
+    metavar="IMAGE",
+    callback=_matching(*IMAGE),
+    help="That broker's image. Default: the one that the folder has already, or else RabbitMQ 4.3.",
+)
+@click.option("--helm", is_flag=True, help="Write a Helm chart, and not a kustomize folder.")
 @config_option
 @json_option
 def command(
-    output: Path, queues: tuple[str, ...], config_path: Path | None, as_json: bool, **options: Any
+    output: Path, queues: tuple[str, ...], helm: bool, config_path: Path | None, as_json: bool, **options: Any
 ) -> None:
-    """Write a kustomize folder: for each queue a Deployment, its autoscaler and its alerts.
+    """Write a kustomize folder or a chart: for each queue a Deployment, its autoscaler and its alerts.
 
     It needs neither a broker nor your code, and writes no credentials.
 
@@ -98,32 +103,46 @@ def command(
     Example:
       headrace k8s --image example.com/shop:1.4 --output k8s
     """
-    from headrace.manifests.kustomization import manifest_files
+    from headrace.manifests.output import write_manifests
 
     config = Config.load(config_path)
-    site = Site(**options)
-    if site.rabbitmq and not site.namespace:
-        site = replace(site, namespace="default")
+    site = _site(config, **options)
     fleets = plan_fleets(config, queues)
-    files = manifest_files(config, fleets, site)
-    removed = write_files(output, files)
+    written = write_manifests(config, fleets, site, output, helm=helm)
     keys = PodSetup(site, config).secret_keys
     warnings = _warnings(config, fleets, site)
     if as_json:
-        secret = {"name": site.name, "keys": keys}
-        echo_json({"files": sorted(files), "removed": removed, "secret": secret, "warnings": warnings})
+        echo_json(asdict(written) | {"secret": {"name": site.name, "keys": keys}, "warnings": warnings})
         return
     for fleet in fleets:
         click.echo(f"{site.name_of(fleet)}: {_summary(fleet, site)}")
-    if removed:
-        click.echo(f"Removed {', '.join(removed)}. Delete their objects from the cluster too.")
+    for note in written.notes:
+        click.echo(printable(note))
     if keys:
         click.echo(f"The pods need a Secret named {site.name}, with the keys {', '.join(keys)}.")
-    click.echo(
-        printable(f"Wrote {len(files)} files. Apply them with: kubectl apply -k {shlex.quote(str(output))}")
-    )
+    if MANAGEMENT_KEY in keys:
+        click.echo(f"End {MANAGEMENT_KEY} with a trailing slash, or KEDA drops the last part of its path.")
+    namespace = f" --namespace {site.namespace}" if site.namespace else ""
+    if written.removed:
+        click.echo(printable(f"Removed {', '.join(written.removed)}."))
+    if written.leftovers:
+        delete = f"kubectl delete{namespace} --ignore-not-found {' '.join(written.leftovers)}"
+        click.echo(f"First delete what the folder no longer has from the cluster: {delete}")
+    apply = f"kubectl apply -k {shlex.quote(str(output))}"
+    if helm:
+        apply = f"helm upgrade --install {site.name} {shlex.quote(os.path.join('.', output))}{namespace}"
+    click.echo(printable(f"Wrote {len(written.files)} files. Apply them with: {apply}"))
     for warning in warnings:
         warn(warning)
+
+
+def _site(config: Config, image: str | None, app: str | None, **options: Any) -> Site:
+    if not (image := image or config.k8s.image):
+        raise click.UsageError("Missing option '--image'. Pass it, or set image in the config's [k8s] table.")
+    site = Site(image, app or config.k8s.app or Site.app, **options)
+    if site.rabbitmq_image and not site.rabbitmq:
+        raise click.UsageError("--rabbitmq-image needs --rabbitmq.")
+    return replace(site, namespace="default") if site.rabbitmq and not site.namespace else site
 
 
 def _summary(fleet: Fleet, site: Site) -> str:

@@ -22,7 +22,7 @@ _LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _OUR_VARIABLES = r"HEADRACE_(CONFIG|(POD|QUEUES|METRICS)__.*|(BROKER|REDIS|JOBS)__URL)"
 
 
-def matching(pattern: str, wanted: str) -> Callable[[str], str]:
+def _matching(pattern: str, wanted: str) -> Callable[[str], str]:
     """A check that returns its text, or says what is wanted."""
 
     def check(text: str) -> str:
@@ -51,18 +51,18 @@ def _holds_no_password(text: str) -> str:
 
 _Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_holds_no_password)]
 _ObjectName = Annotated[
-    str, AfterValidator(matching(_OBJECT_NAME, "a name of lower-case letters, digits, dashes and dots"))
+    str, AfterValidator(_matching(_OBJECT_NAME, "a name of lower-case letters, digits, dashes and dots"))
 ]
 _Key = Annotated[
     str,
-    AfterValidator(matching(f"({_OBJECT_NAME}/)?{_LABEL_WORD}", "a key such as team or example.com/team")),
+    AfterValidator(_matching(f"({_OBJECT_NAME}/)?{_LABEL_WORD}", "a key such as team or example.com/team")),
 ]
 _LabelValue = Annotated[
-    _Text, AfterValidator(matching(f"({_LABEL_WORD})?", "a value of up to 63 letters, digits and _ . -"))
+    _Text, AfterValidator(_matching(f"({_LABEL_WORD})?", "a value of up to 63 letters, digits and _ . -"))
 ]
-_Variable = Annotated[str, AfterValidator(matching(r"[A-Za-z_][A-Za-z0-9_.-]*", "a variable's name"))]
+_Variable = Annotated[str, AfterValidator(_matching(r"[A-Za-z_][A-Za-z0-9_.-]*", "a variable's name"))]
 _Source = Annotated[
-    str, AfterValidator(matching(f"((?i:secret|configmap))/{_OBJECT_NAME}", "secret/NAME or configmap/NAME"))
+    str, AfterValidator(_matching(f"((?i:secret|configmap))/{_OBJECT_NAME}", "secret/NAME or configmap/NAME"))
 ]
 
 
@@ -84,9 +84,9 @@ class Toleration(Section):
 
 
 class K8sConfig(Section):
-    image: Annotated[str, AfterValidator(matching(*IMAGE))] | None = None
+    image: Annotated[str, AfterValidator(_matching(*IMAGE))] | None = None
     """The image that holds Headrace and your code. `--image` replaces the one in `[k8s]`, not a queue's."""
-    app: Annotated[str, AfterValidator(matching(*APP))] | None = None
+    app: Annotated[str, AfterValidator(_matching(*APP))] | None = None
     """What the pods pass to `headrace run`. `--app` replaces the one in `[k8s]`, not a queue's."""
     env: dict[_Variable, _Text] = Field(default_factory=dict)
     """Environment variables. They are written into the manifests, so keep secrets in `env_from`."""

@@ -4,11 +4,9 @@ from typing import Any
 
 from headrace.capacity.fleets import Fleet
 from headrace.capacity.scaling import Scaling
-from headrace.manifests.promql import PUBLISHED, PUBLISHED_BY_CHANNEL, Scope
+from headrace.manifests.promql import Scope
 from headrace.manifests.render import Because
 from headrace.manifests.site import Object, Site
-
-ADAPTER_FILE = "prometheus-adapter.values.yaml"
 
 
 def behavior(scaling: Scaling) -> Because:
@@ -54,10 +52,9 @@ def adapter_values(fleets: list[Fleet], site: Site, scope: Scope) -> dict[str, A
     rules = []
     for fleet in fleets:
         depth = scope.broker("rabbitmq_queue_messages", fleet.queue)
-        by_queue = scope.broker(PUBLISHED, fleet.queue)
-        by_channel = scope.broker(PUBLISHED_BY_CHANNEL, fleet.queue, "queue_vhost")
+        rates = " or ".join(f"sum(rate({series}[1m]))" for series in scope.published(fleet.queue))
         # Before the first publish there is no such series, and a failing metric would forbid scale-in.
-        arrivals = f"sum(rate({by_queue}[1m])) or sum(rate({by_channel}[1m])) or 0 * max({depth})"
+        arrivals = f"{rates} or 0 * max({depth})"
         for metric, query in (("backlog", f"max({depth})"), ("arrivals", arrivals)):
             rules.append(
                 {
@@ -67,7 +64,7 @@ def adapter_values(fleets: list[Fleet], site: Site, scope: Scope) -> dict[str, A
                     "metricsQuery": query,
                 }
             )
-    note = "Values for the prometheus-adapter chart. The broker's /metrics/per-object must be scraped."
+    note = "Values for the prometheus-adapter chart. Prometheus must scrape the broker's queues."
     return {"rules": Because({"external": rules}, note)}
 
 

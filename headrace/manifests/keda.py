@@ -20,6 +20,8 @@ _FIRST_START_SECONDS = 300
 
 def scaled_object(fleet: Fleet, setup: PodSetup) -> Object:
     name, scaling, why = setup.site.name_of(fleet), fleet.scaling, fleet.scaling.reasons
+    adopts_hpa = name in setup.site.adopted_hpas
+    hpa = {**({"name": name} if adopts_hpa else {}), "behavior": behavior(scaling)}
     spec = {
         "scaleTargetRef": {"name": name},
         "minReplicaCount": Because(scaling.min_replicas, why["min_replicas"]),
@@ -30,12 +32,15 @@ def scaled_object(fleet: Fleet, setup: PodSetup) -> Object:
             "replicas": Because(scaling.fallback_replicas, why["fallback_replicas"]),
             "behavior": "currentReplicasIfHigher",
         },
-        "advanced": {"horizontalPodAutoscalerConfig": {"behavior": behavior(scaling)}},
+        "advanced": {"horizontalPodAutoscalerConfig": hpa},
         "triggers": Because(
             _triggers(fleet, setup), "Over HTTP, unlike AMQP, unacked messages count: a busy pod is not idle."
         ),
     }
-    return setup.site.object("keda.sh/v1alpha1", "ScaledObject", name, spec=spec)
+    found = setup.site.object("keda.sh/v1alpha1", "ScaledObject", name, spec=spec)
+    if annotations := _annotations(fleet, adopts_hpa):
+        found["metadata"]["annotations"] = annotations
+    return found
 
 
 def trigger_authentication(setup: PodSetup) -> Object:
@@ -58,6 +63,17 @@ def _reference(parameter: str, name: str, key: str) -> Object:
     return {"parameter": parameter, "name": name, "key": key}
 
 
+def _annotations(fleet: Fleet, adopts_hpa: bool) -> dict[str, Because]:
+    annotations = {}
+    if adopts_hpa:
+        annotations["scaledobject.keda.sh/transfer-hpa-ownership"] = Because(
+            "true", "An earlier output made a plain HPA. KEDA takes it over, and would otherwise refuse this."
+        )
+    if not fleet.scaling.rate_target:
+        annotations["headrace/depth-alone"] = Because("true", fleet.scaling.reasons["rate_target"])
+    return annotations
+
+
 def _failure_threshold(fleet: Fleet) -> Because:
     """KEDA counts failures, not time, and both its own polls and the HPA's requests count."""
     scaling, after = fleet.scaling, fleet.settings.scaling.fallback_after
@@ -74,7 +90,7 @@ def _around_zero(fleet: Fleet) -> dict[str, Because]:
     return {
         "pollingInterval": Because(scaling.polling_interval, why["polling_interval"]),
         "cooldownPeriod": Because(scaling.cooldown, why["cooldown"]),
-        "initialCooldownPeriod": Because(_FIRST_START_SECONDS, "The first pod has to declare the queues."),
+        "initialCooldownPeriod": Because(_FIRST_START_SECONDS, "The first pod shows that the image works."),
     }
 
 
@@ -109,7 +125,7 @@ def _address(queue: str, setup: PodSetup) -> dict[str, Any]:
         )
     address: dict[str, Any] = {"protocol": "http", "vhostName": vhost, "queueName": queue}
     if setup.site.rabbitmq:
-        address["host"] = f"http://{setup.site.broker_host}:15672"
+        address["host"] = f"http://{setup.site.broker_host}:15672/"
     if " " in queue:
         # The management API matches without regard to case unless told otherwise.
         pattern = "(?-i)^" + re.sub(r"[^\w-]", lambda found: f"\\x{ord(found[0]):02x}", queue) + "$"

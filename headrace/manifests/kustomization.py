@@ -1,47 +1,45 @@
-"""The whole folder that `headrace k8s` writes."""
+"""The generated objects as a kustomize folder."""
 
-from typing import Any
-
-from headrace.capacity.fleets import Fleet, uses_jobs
+from headrace.capacity.fleets import Fleet
 from headrace.config import Config
-from headrace.manifests import hpa, keda, monitoring
-from headrace.manifests.alerts import alert_groups
-from headrace.manifests.folder import INDEX
-from headrace.manifests.pod_config import PodSetup
-from headrace.manifests.promql import Scope
-from headrace.manifests.rabbitmq import broker_objects
-from headrace.manifests.render import to_yaml
+from headrace.manifests import pod_settings
+from headrace.manifests.folder import INDEX, NAME_REFERENCES
+from headrace.manifests.objects import object_files
+from headrace.manifests.render import Because, to_yaml
 from headrace.manifests.site import Object, Site
-from headrace.manifests.workers import disruption_budget, relay_deployment, worker_deployment
+
+# The kind that is referred to, and each kind and field of KEDA's that names one.
+_REFERENCES = {
+    "Deployment": [
+        ("ScaledObject", "spec/scaleTargetRef/name"),
+        ("ScaledObject", "spec/advanced/horizontalPodAutoscalerConfig/name"),
+    ],
+    "TriggerAuthentication": [("ScaledObject", "spec/triggers/authenticationRef/name")],
+    "Secret": [("TriggerAuthentication", "spec/secretTargetRef/name")],
+    "ConfigMap": [("TriggerAuthentication", "spec/configMapTargetRef/name")],
+}
+_HASH_SUFFIX = {
+    "internal.config.kubernetes.io/needsHashSuffix": Because(
+        "enabled", "kustomize adds a hash of its own, so an overlay that changes this Job also renames it."
+    )
+}
 
 
-def manifest_files(config: Config, fleets: list[Fleet], site: Site) -> dict[str, str]:
+def kustomize_files(config: Config, fleets: list[Fleet], site: Site) -> dict[str, str]:
     """Each file's text, by name."""
-    setup = PodSetup(site, config)
-    scope = Scope(config.broker.vhost, site.namespace, site.namespace if site.rabbitmq else None)
-    files: dict[str, list[Any]] = {"config.yaml": [setup.config_map()]}
+    shared = config.k8s.model_copy(update={"image": site.image})
+    files = {}
+    for file in object_files(config, fleets, site):
+        values = pod_settings.as_values(shared.under(config.queue(file.queue).k8s) if file.queue else shared)
+        for found in file.objects:
+            pod_settings.apply(values, found)
+            if found["kind"] == "Job":
+                found["metadata"]["annotations"] = _HASH_SUFFIX
+        files[file.name] = to_yaml(file.objects)
+    files[INDEX] = to_yaml([_index(site, list(files))])
     if site.autoscaler == "keda":
-        files["config.yaml"].append(keda.trigger_authentication(setup))
-    if site.rabbitmq:
-        files["rabbitmq.yaml"] = broker_objects(site, config.broker)
-    for fleet in fleets:
-        files[f"{site.name_of(fleet)}.yaml"] = _fleet_objects(fleet, setup)
-    if uses_jobs(config):
-        files["relay.yaml"] = [relay_deployment(setup), disruption_budget(site, site.relay_name)]
-    if site.monitoring:
-        rules = monitoring.prometheus_rule(site, alert_groups(config, fleets, scope))
-        files["monitoring.yaml"] = [monitoring.pod_monitor(site), rules]
-        files["dashboard.yaml"] = [monitoring.dashboard_config_map(site)]
-    files[INDEX] = [_index(site, list(files))]
-    if site.autoscaler == "hpa":
-        files[hpa.ADAPTER_FILE] = [hpa.adapter_values(fleets, site, scope)]
-    return {name: to_yaml(documents) for name, documents in files.items()}
-
-
-def _fleet_objects(fleet: Fleet, setup: PodSetup) -> list[Object]:
-    site = setup.site
-    scaler = keda.scaled_object(fleet, setup) if site.autoscaler == "keda" else hpa.autoscaler(fleet, site)
-    return [worker_deployment(fleet, setup), scaler, disruption_budget(site, site.name_of(fleet))]
+        files[NAME_REFERENCES] = to_yaml([_name_references()])
+    return files
 
 
 def _index(site: Site, resources: list[str]) -> Object:
@@ -50,4 +48,13 @@ def _index(site: Site, resources: list[str]) -> Object:
         "kind": "Kustomization",
         **({"namespace": site.namespace} if site.namespace else {}),
         "resources": resources,
+        **({"configurations": [NAME_REFERENCES]} if site.autoscaler == "keda" else {}),
     }
+
+
+def _name_references() -> Object:
+    references = [
+        {"kind": kind, "fieldSpecs": [{"kind": referrer, "path": path} for referrer, path in fields]}
+        for kind, fields in _REFERENCES.items()
+    ]
+    return {"nameReference": Because(references, "With these, an overlay's namePrefix reaches KEDA too.")}

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from headrace.config.k8s import NAME_LABEL
 from headrace.manifests import names
 from headrace.manifests.dashboard import dashboard
 from headrace.manifests.render import Because
@@ -18,6 +19,15 @@ def pod_monitor(site: Site) -> Object:
         "podMetricsEndpoints": [{"port": "metrics", "interval": SCRAPE_INTERVAL}],
     }
     return site.object(API, "PodMonitor", site.name, spec=spec)
+
+
+def keda_monitor(site: Site) -> Object:
+    spec = {
+        "namespaceSelector": Because({"any": True}, "KEDA's operator runs in a namespace of its own."),
+        "selector": {"matchLabels": {NAME_LABEL: "keda-operator"}},
+        "endpoints": [{"port": "metrics", "interval": SCRAPE_INTERVAL}],
+    }
+    return site.object(API, "ServiceMonitor", f"{site.name}-keda", spec=spec)
 
 
 def prometheus_rule(site: Site, groups: dict[str, Any]) -> Object:

@@ -1,14 +1,16 @@
 """How the config reaches a pod: settings in a ConfigMap, credentials by reference to a Secret."""
 
 import hashlib
+import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 import tomli_w
 
 from headrace.capacity.cgroup import Resources
-from headrace.capacity.fleets import uses_jobs
+from headrace.capacity.fleets import Fleet, uses_jobs
 from headrace.capacity.scaling import planned_pod
 from headrace.config import Config
 from headrace.config.process import MetricsConfig
@@ -21,6 +23,7 @@ TLS_SWITCH = "keda-tls"  # KEDA reads its `tls` parameter only from a Secret or 
 # A broker setting, the Secret's key for its file, and KEDA's parameter for it.
 _TLS_FILES = (("ca_file", "ca.crt", "ca"), ("cert_file", "tls.crt", "cert"), ("key_file", "tls.key", "key"))
 _CREDENTIALS = {"url", "url_file", "username", "password", "password_file"}
+_RELAY_USES = {"timeout", "declare", "max_length", "single_active_consumer", "source", "partitions"}
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,11 @@ class PodSetup:
             keys.append(MANAGEMENT_KEY)
         return keys + [key for _, key, _ in self.tls_files]
 
-    @property
-    def toml(self) -> str:
-        sections = self.config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    @cached_property
+    def sections(self) -> dict[str, Any]:
+        """The config as the pods get it: with no credentials, and without what only the manifests use."""
+        unused: Any = {"k8s": True, "queues": {"__all__": {"k8s"}}}
+        sections = self.config.model_dump(mode="json", exclude=unused, exclude_unset=True, exclude_none=True)
         for section in ("broker", "redis", "jobs"):
             table = sections.pop(section, {})
             sections[section] = {key: value for key, value in table.items() if key not in _CREDENTIALS}
@@ -72,14 +77,34 @@ class PodSetup:
         size = limits(planned_pod(self.config))
         sections["pod"] = {"cpus": size["cpu"], "memory": size["memory"]}
         sections["metrics"] = {"host": "0.0.0.0", "port": self.port}
-        return tomli_w.dumps({name: table for name, table in sorted(sections.items()) if table})
+        return {name: table for name, table in sorted(sections.items()) if table}
+
+    @cached_property
+    def shared_settings(self) -> dict[str, Any]:
+        """What every pod uses. Only a router uses the bus's rules, and only a relay the schedules."""
+        own = {"bus": "rules", "jobs": "schedules"}
+        tables = {
+            name: {key: value for key, value in table.items() if key != own.get(name)}
+            for name, table in self.sections.items()
+            if name not in ("queues", "pod")
+        }
+        return {name: table for name, table in tables.items() if table}
+
+    def worker_digest(self, fleet: Fleet) -> str:
+        """The pod's size is left out, since it is in the pod's template already."""
+        table = self.sections.get("queues", {}).get(fleet.queue)
+        return digest([self.shared_settings, table, self.sections["bus"] if fleet.is_router else None])
 
     @property
-    def digest(self) -> str:
-        return "sha256:" + hashlib.sha256(self.toml.encode()).hexdigest()[:16]
+    def relay_digest(self) -> str:
+        queues = {
+            name: {key: value for key, value in table.items() if key in _RELAY_USES}
+            for name, table in self.sections.get("queues", {}).items()
+        }
+        return digest([self.shared_settings, self.sections.get("jobs"), queues])
 
     def config_map(self) -> Object:
-        data = {FILE: self.toml} | ({TLS_SWITCH: "enable"} if self.tls_files else {})
+        data = {FILE: tomli_w.dumps(self.sections)} | ({TLS_SWITCH: "enable"} if self.tls_files else {})
         return self.site.object("v1", "ConfigMap", self.site.name, data=data)
 
     def environment(self) -> list[Object]:
@@ -99,6 +124,10 @@ class PodSetup:
             return config_map
         items = [{"key": key, "path": key} for _, key, _ in self.tls_files]
         return {"projected": {"sources": [config_map, {"secret": {"name": self.site.name, "items": items}}]}}
+
+
+def digest(settings: object) -> str:
+    return "sha256:" + hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def limits(pod: Resources) -> dict[str, str]:

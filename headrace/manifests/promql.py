@@ -5,8 +5,17 @@ import re
 from dataclasses import dataclass
 
 PUBLISHED = "rabbitmq_queue_exchange_messages_published_total"
-# The fallback for brokers without the above. A series of it ends when its publisher's channel closes.
-PUBLISHED_BY_CHANNEL = "rabbitmq_queue_messages_published_total"
+# The counters of publishes, best first, each with its label for the vhost. The last two are for brokers
+# without the others: a series of theirs ends when its publisher's channel closes.
+PUBLISH_COUNTERS = {
+    PUBLISHED: "vhost",
+    "rabbitmq_detailed_queue_exchange_messages_published_total": "vhost",
+    "rabbitmq_queue_messages_published_total": "queue_vhost",
+    "rabbitmq_detailed_queue_messages_published_total": "queue_vhost",
+}
+KEDA_READING, KEDA_ERRORS = "keda_scaler_metrics_value", "keda_scaled_object_errors_total"
+# KEDA's own `namespace` label is renamed where the scrape adds one.
+KEDA_NAMESPACE_LABELS = ("exported_namespace", "namespace")
 Labels = dict[str, str | list[str] | None]
 
 
@@ -21,12 +30,31 @@ class Scope:
     def worker(self, metric: str, **labels: str | list[str]) -> str:
         return _select(metric, {"namespace": self.namespace, **labels})
 
-    def broker(self, metric: str, queue: str, vhost_label: str = "vhost") -> str:
-        return _select(metric, {"namespace": self.broker_namespace, vhost_label: self.vhost, "queue": queue})
+    def broker(self, metric: str, queue: str) -> str:
+        """A queue's series from either endpoint. Both may be scraped, so take `max` before all else."""
+        return _select("", self._of_queue(queue, "vhost"), either_endpoint(metric))
+
+    def published(self, queue: str) -> list[str]:
+        """The counters of publishes to a queue, of which the first with data is to be used."""
+        return [_select(metric, self._of_queue(queue, label)) for metric, label in PUBLISH_COUNTERS.items()]
+
+    def keda(self, metric: str, scaled_object: str, **labels: str) -> list[str]:
+        """The forms that a ScaledObject's series can have. An overlay may have given its name a prefix."""
+        name = f"scaledObject=~{_string(f'.*{scaled_object}')}"
+        forms = (_select(metric, {key: self.namespace, **labels}, name) for key in KEDA_NAMESPACE_LABELS)
+        return list(dict.fromkeys(forms))
+
+    def _of_queue(self, queue: str, vhost_label: str) -> Labels:
+        return {"namespace": self.broker_namespace, vhost_label: self.vhost, "queue": queue}
 
 
-def _select(metric: str, labels: Labels) -> str:
-    matchers = (_matcher(key, value) for key, value in labels.items() if value is not None)
+def either_endpoint(metric: str) -> str:
+    """A matcher for a broker's metric as `/metrics/per-object` names it, and as `/metrics/detailed` does."""
+    return f'__name__=~"rabbitmq_(detailed_)?{metric.removeprefix("rabbitmq_")}"'
+
+
+def _select(metric: str, labels: Labels, *patterns: str) -> str:
+    matchers = [*patterns, *(_matcher(key, value) for key, value in labels.items() if value is not None)]
     return f"{metric}{{{', '.join(matchers)}}}".removesuffix("{}")
 
 

@@ -3,12 +3,13 @@
 import re
 
 from headrace.config.broker import BrokerConfig
+from headrace.config.k8s import NAME_LABEL
 from headrace.core.errors import ConfigError
 from headrace.manifests.monitoring import API, SCRAPE_INTERVAL
 from headrace.manifests.render import Because
-from headrace.manifests.site import NAME_LABEL, Object, Site
+from headrace.manifests.site import Object, Site
 
-IMAGE = "rabbitmq:4.2-management"
+IMAGE = "rabbitmq:4.3-management"
 
 
 def broker_objects(site: Site, broker: BrokerConfig) -> list[Object]:
@@ -26,6 +27,12 @@ def broker_objects(site: Site, broker: BrokerConfig) -> list[Object]:
     return objects
 
 
+def image_in(files: dict[str, str]) -> str | None:
+    """The image of the cluster that these files made, as generated or as edited since."""
+    cluster = re.compile(r"""(?ms)^kind: RabbitmqCluster$.*?^  image: +["']?([^\s"']+)""")
+    return next((found[1] for text in files.values() if (found := cluster.search(text))), None)
+
+
 def _cluster(site: Site, broker: BrokerConfig, selector: Object) -> Object:
     if not re.fullmatch(r"[\w./-]+", broker.vhost, re.ASCII):
         raise ConfigError(
@@ -36,7 +43,9 @@ def _cluster(site: Site, broker: BrokerConfig, selector: Object) -> Object:
     apart = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
     spec = {
         "replicas": Because(3, "The fewest nodes on which a quorum queue survives losing one."),
-        "image": IMAGE,
+        "image": Because(
+            site.rabbitmq_image or IMAGE, "Writing this folder again keeps it. --rabbitmq-image changes it."
+        ),
         "resources": Because(
             {"requests": {"cpu": "1", "memory": "4Gi"}, "limits": {"memory": "4Gi"}},
             "This and the storage are a starting point, not derived: size them for your longest backlog.",

@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from headrace.capacity.fleets import Fleet
+from headrace.config.k8s import MANAGER_LABEL as MANAGER_LABEL
+from headrace.config.k8s import NAME_LABEL, SITE_LABEL
 from headrace.manifests import names
+from headrace.manifests.promql import Scope
 
 Object = dict[str, Any]
-NAME_LABEL = "app.kubernetes.io/name"
-MANAGER_LABEL, MANAGER = "app.kubernetes.io/managed-by", "headrace"
+MANAGER = "headrace"
 
 
 @dataclass(frozen=True)
 class Site:
-    """The options of `headrace k8s`."""
+    """The options of `headrace k8s`, and what it keeps from an earlier output."""
 
     image: str
     app: str = "app:worker"
@@ -22,10 +24,17 @@ class Site:
     autoscaler: Literal["keda", "hpa"] = "keda"
     monitoring: bool = True
     rabbitmq: bool = False
+    rabbitmq_image: str | None = None
+    adopted_hpas: frozenset[str] = frozenset()
+    release_namespace: str | None = None  # in a chart, stands for the namespace that helm is given
+
+    @property
+    def runs_in(self) -> str | None:
+        return self.release_namespace or self.namespace
 
     @property
     def labels(self) -> dict[str, str]:
-        return {"app.kubernetes.io/part-of": self.name, MANAGER_LABEL: MANAGER}
+        return {SITE_LABEL: self.name, MANAGER_LABEL: MANAGER}
 
     @property
     def relay_name(self) -> str:
@@ -38,12 +47,15 @@ class Site:
     @property
     def broker_host(self) -> str:
         """With its namespace, because KEDA calls from another."""
-        return f"{self.broker_name}.{self.namespace}.svc"
+        return f"{self.broker_name}.{self.runs_in}.svc"
 
     @property
     def broker_secret(self) -> str:
         """Made by the RabbitMQ operator, with the keys `username` and `password`."""
         return f"{self.broker_name}-default-user"
+
+    def scope(self, vhost: str) -> Scope:
+        return Scope(vhost, self.runs_in, self.runs_in if self.rabbitmq else None)
 
     def name_of(self, fleet: Fleet) -> str:
         return names.object_name(self.name, fleet.queue)

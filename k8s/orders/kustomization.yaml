@@ -5,7 +5,10 @@ namespace: shop
 resources:
   - config.yaml
   - rabbitmq.yaml
+  - declare.yaml
   - shop-orders.yaml
   - shop-notifications.yaml
   - monitoring.yaml
   - dashboard.yaml
+configurations:
+  - kustomizeconfig.yaml

@@ -17,6 +17,25 @@ spec:
       interval: 15s
 ---
 apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: shop-keda
+  labels:
+    app.kubernetes.io/name: shop-keda
+    app.kubernetes.io/part-of: shop
+    app.kubernetes.io/managed-by: headrace
+spec:
+  # KEDA's operator runs in a namespace of its own.
+  namespaceSelector:
+    any: true
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: keda-operator
+  endpoints:
+    - port: metrics
+      interval: 15s
+---
+apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: shop
@@ -31,8 +50,8 @@ spec:
         - alert: HeadraceNoConsumer
           # It waits for twice the time to wake and start a pod (20s), and at least 2m.
           expr: |-
-            max(rabbitmq_queue_messages_ready{namespace="shop", vhost="/", queue="orders"}) > 0
-            and max(rabbitmq_queue_consumers{namespace="shop", vhost="/", queue="orders"}) == 0
+            max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="orders"}) > 0
+            and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", namespace="shop", vhost="/", queue="orders"}) == 0
           for: 2m
           labels:
             severity: critical
@@ -45,7 +64,7 @@ spec:
           # window holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
           expr: |-
             sum(rate(headrace_queue_wait_seconds_sum{namespace="shop", queue="orders"}[2m])) / sum(rate(headrace_queue_wait_seconds_count{namespace="shop", queue="orders"}[2m])) > 30
-            or max(rabbitmq_queue_messages_ready{namespace="shop", vhost="/", queue="orders"}) / sum(rate(headrace_messages_total{namespace="shop", queue="orders"}[2m])) > 30
+            or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="orders"}) / sum(rate(headrace_messages_total{namespace="shop", queue="orders"}[2m])) > 30
           for: 5m
           labels:
             severity: warning
@@ -57,7 +76,7 @@ spec:
           # The second line sees those that the broker dead-letters itself, at the delivery limit.
           expr: |-
             sum(increase(headrace_messages_total{namespace="shop", queue="orders", outcome="dead_letter"}[10m])) > 0
-            or max(rabbitmq_queue_messages{namespace="shop", vhost="/", queue="orders.dead"}) - min(min_over_time(rabbitmq_queue_messages{namespace="shop", vhost="/", queue="orders.dead"}[10m])) > 0
+            or max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="orders.dead"}) - min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="orders.dead"})[10m:]) > 0
           for: 1m
           labels:
             severity: warning
@@ -68,7 +87,7 @@ spec:
         - alert: HeadraceAtMaxReplicas
           # 20 pods × a target of 2,265 messages each.
           expr: |-
-            max(rabbitmq_queue_messages{namespace="shop", vhost="/", queue="orders"}) > 45300
+            max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="orders"}) > 45300
             and count(headrace_prefetch{namespace="shop", queue="orders"}) >= 20
           for: 15m
           labels:
@@ -79,7 +98,7 @@ spec:
             description: Raise the ceiling that `headrace explain` names, if the dependency can take it.
         - alert: HeadraceQueueNearLimit
           # 80% of max_length (500,000).
-          expr: max(rabbitmq_queue_messages_ready{namespace="shop", vhost="/", queue="orders"}) >= 400000
+          expr: max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="orders"}) >= 400000
           for: 1m
           labels:
             severity: critical
@@ -87,13 +106,49 @@ spec:
           annotations:
             summary: orders is near its limit of 500,000 messages, where publishes are refused.
             description: Add workers or slow the publishers, and make sure that they keep what is refused.
+        - alert: HeadraceScalerErrors
+          # KEDA stops counting errors when its fallback begins. The next alert takes over then.
+          expr: max by (scaledObject) (increase(keda_scaled_object_errors_total{scaledObject=~".*shop-orders", exported_namespace="shop"}[5m]) or increase(keda_scaled_object_errors_total{scaledObject=~".*shop-orders", namespace="shop"}[5m])) > 3
+          for: 2m
+          labels:
+            severity: warning
+            queue: orders
+          annotations:
+            summary: KEDA cannot read orders, so its fleet does not follow the work.
+            description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
+        - alert: HeadraceScalerFallback
+          # KEDA has no metric for its fallback, but reports the target (2,265) × 5 or more pods as the
+          # backlog. This fires when such a reading holds while the broker counts something else.
+          expr: |-
+            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"}) >= 11325) % 2265 == 0
+            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"}) != max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} offset 1m or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"} offset 1m)
+            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"})
+              >= on () group_left () min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="orders"})[2m:])
+              <= on () group_left () max_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="orders"})[2m:])
+          for: 2m
+          labels:
+            severity: critical
+            queue: orders
+          annotations:
+            summary: 'KEDA is in fallback for orders: it holds a fixed fleet, whatever the backlog.'
+            description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
+        - alert: HeadraceScalerMissing
+          # Without a reading, either nothing scales or the other alerts on KEDA cannot fire.
+          expr: absent(max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"}))
+          for: 15m
+          labels:
+            severity: warning
+            queue: orders
+          annotations:
+            summary: KEDA reports no reading for orders.
+            description: Check that KEDA runs, has the ScaledObject, and was installed with prometheus.operator.enabled.
     - name: headrace queue notifications
       rules:
         - alert: HeadraceNoConsumer
           # It waits for twice the time to wake and start a pod (45s), and at least 2m.
           expr: |-
-            max(rabbitmq_queue_messages_ready{namespace="shop", vhost="/", queue="notifications"}) > 0
-            and max(rabbitmq_queue_consumers{namespace="shop", vhost="/", queue="notifications"}) == 0
+            max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="notifications"}) > 0
+            and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", namespace="shop", vhost="/", queue="notifications"}) == 0
           for: 2m
           labels:
             severity: critical
@@ -106,7 +161,7 @@ spec:
           # window holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
           expr: |-
             sum(rate(headrace_queue_wait_seconds_sum{namespace="shop", queue="notifications"}[2m])) / sum(rate(headrace_queue_wait_seconds_count{namespace="shop", queue="notifications"}[2m])) > 300
-            or max(rabbitmq_queue_messages_ready{namespace="shop", vhost="/", queue="notifications"}) / sum(rate(headrace_messages_total{namespace="shop", queue="notifications"}[2m])) > 300
+            or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="notifications"}) / sum(rate(headrace_messages_total{namespace="shop", queue="notifications"}[2m])) > 300
           for: 5m
           labels:
             severity: warning
@@ -118,7 +173,7 @@ spec:
           # The second line sees those that the broker dead-letters itself, at the delivery limit.
           expr: |-
             sum(increase(headrace_messages_total{namespace="shop", queue="notifications", outcome="dead_letter"}[10m])) > 0
-            or max(rabbitmq_queue_messages{namespace="shop", vhost="/", queue="notifications.dead"}) - min(min_over_time(rabbitmq_queue_messages{namespace="shop", vhost="/", queue="notifications.dead"}[10m])) > 0
+            or max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="notifications.dead"}) - min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="notifications.dead"})[10m:]) > 0
           for: 1m
           labels:
             severity: warning
@@ -129,7 +184,7 @@ spec:
         - alert: HeadraceAtMaxReplicas
           # 10 pods × a target of 7,515 messages each.
           expr: |-
-            max(rabbitmq_queue_messages{namespace="shop", vhost="/", queue="notifications"}) > 75150
+            max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="notifications"}) > 75150
             and count(headrace_prefetch{namespace="shop", queue="notifications"}) >= 10
           for: 15m
           labels:
@@ -138,6 +193,42 @@ spec:
           annotations:
             summary: All 10 workers of notifications run, and the backlog asks for more.
             description: Raise the ceiling that `headrace explain` names, if the dependency can take it.
+        - alert: HeadraceScalerErrors
+          # KEDA stops counting errors when its fallback begins. The next alert takes over then.
+          expr: max by (scaledObject) (increase(keda_scaled_object_errors_total{scaledObject=~".*shop-notifications", exported_namespace="shop"}[5m]) or increase(keda_scaled_object_errors_total{scaledObject=~".*shop-notifications", namespace="shop"}[5m])) > 3
+          for: 2m
+          labels:
+            severity: warning
+            queue: notifications
+          annotations:
+            summary: KEDA cannot read notifications, so its fleet does not follow the work.
+            description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
+        - alert: HeadraceScalerFallback
+          # KEDA has no metric for its fallback, but reports the target (7,515) × 3 or more pods as the
+          # backlog. This fires when such a reading holds while the broker counts something else.
+          expr: |-
+            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"}) >= 22545) % 7515 == 0
+            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"}) != max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} offset 1m or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"} offset 1m)
+            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"})
+              >= on () group_left () min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="notifications"})[2m:])
+              <= on () group_left () max_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="notifications"})[2m:])
+          for: 2m
+          labels:
+            severity: critical
+            queue: notifications
+          annotations:
+            summary: 'KEDA is in fallback for notifications: it holds a fixed fleet, whatever the backlog.'
+            description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
+        - alert: HeadraceScalerMissing
+          # Without a reading, either nothing scales or the other alerts on KEDA cannot fire.
+          expr: absent(max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"}))
+          for: 15m
+          labels:
+            severity: warning
+            queue: notifications
+          annotations:
+            summary: KEDA reports no reading for notifications.
+            description: Check that KEDA runs, has the ScaledObject, and was installed with prometheus.operator.enabled.
     - name: headrace workers
       rules:
         - alert: HeadraceReconnectStorm

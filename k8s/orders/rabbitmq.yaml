@@ -6,7 +6,8 @@ metadata:
 spec:
   # The fewest nodes on which a quorum queue survives losing one.
   replicas: 3
-  image: rabbitmq:4.2-management
+  # Writing this folder again keeps it. --rabbitmq-image changes it.
+  image: rabbitmq:4.3-management
   # This and the storage are a starting point, not derived: size them for your longest backlog.
   resources:
     requests:

@@ -25,8 +25,8 @@ spec:
         app.kubernetes.io/part-of: shop
         app.kubernetes.io/managed-by: headrace
       annotations:
-        # A changed config rolls the pods.
-        headrace/config: sha256:839e01ada50712a0
+        # A change to the settings that these pods use rolls them.
+        headrace/config: sha256:ec797f2509cb6157
     spec:
       # The larger of twice the slowest message (2 × 30s) and the drain (35s) + 15s to exit.
       terminationGracePeriodSeconds: 60
@@ -106,7 +106,6 @@ spec:
             failureThreshold: 3
       # As process 1, a worker would lose a SIGTERM that came during its imports, and not drain.
       shareProcessNamespace: true
-      automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
@@ -120,6 +119,7 @@ spec:
             name: shop
         - name: tmp
           emptyDir: {}
+      automountServiceAccountToken: false
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -176,7 +176,7 @@ spec:
         protocol: http
         vhostName: /
         queueName: orders
-        host: http://shop-rabbitmq.shop.svc:15672
+        host: http://shop-rabbitmq.shop.svc:15672/
         mode: QueueLength
         # One pod per 15 running + 2,250 waiting, which it clears at 150/s in half of max_wait (30s); the
         # other half is for scaling up.
@@ -190,7 +190,7 @@ spec:
         protocol: http
         vhostName: /
         queueName: orders
-        host: http://shop-rabbitmq.shop.svc:15672
+        host: http://shop-rabbitmq.shop.svc:15672/
         mode: MessageRate
         # One pod per 120/s published, 80% of its throughput, so pods that keep up are not removed for the
         # empty queue.

@@ -3,6 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - config.yaml
+  - declare.yaml
   - sale-checkout.yaml
   - monitoring.yaml
   - dashboard.yaml

@@ -31,8 +31,8 @@ spec:
         - alert: HeadraceNoConsumer
           # It waits for twice the time to wake and start a pod (20s), and at least 2m.
           expr: |-
-            max(rabbitmq_queue_messages_ready{vhost="/", queue="checkout"}) > 0
-            and max(rabbitmq_queue_consumers{vhost="/", queue="checkout"}) == 0
+            max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="checkout"}) > 0
+            and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", vhost="/", queue="checkout"}) == 0
           for: 2m
           labels:
             severity: critical
@@ -45,7 +45,7 @@ spec:
           # window holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
           expr: |-
             sum(rate(headrace_queue_wait_seconds_sum{queue="checkout"}[2m])) / sum(rate(headrace_queue_wait_seconds_count{queue="checkout"}[2m])) > 30
-            or max(rabbitmq_queue_messages_ready{vhost="/", queue="checkout"}) / sum(rate(headrace_messages_total{queue="checkout"}[2m])) > 30
+            or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="checkout"}) / sum(rate(headrace_messages_total{queue="checkout"}[2m])) > 30
           for: 5m
           labels:
             severity: warning
@@ -57,7 +57,7 @@ spec:
           # The second line sees those that the broker dead-letters itself, at the delivery limit.
           expr: |-
             sum(increase(headrace_messages_total{queue="checkout", outcome="dead_letter"}[10m])) > 0
-            or max(rabbitmq_queue_messages{vhost="/", queue="checkout.dead"}) - min(min_over_time(rabbitmq_queue_messages{vhost="/", queue="checkout.dead"}[10m])) > 0
+            or max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="checkout.dead"}) - min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="checkout.dead"})[10m:]) > 0
           for: 1m
           labels:
             severity: warning
@@ -68,7 +68,7 @@ spec:
         - alert: HeadraceAtMaxReplicas
           # 200 pods × a target of 50 messages each.
           expr: |-
-            max(rabbitmq_queue_messages{vhost="/", queue="checkout"}) > 10000
+            max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="checkout"}) > 10000
             and count(headrace_prefetch{queue="checkout"}) >= 200
           for: 15m
           labels:

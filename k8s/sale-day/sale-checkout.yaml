@@ -25,8 +25,8 @@ spec:
         app.kubernetes.io/part-of: sale
         app.kubernetes.io/managed-by: headrace
       annotations:
-        # A changed config rolls the pods.
-        headrace/config: sha256:0304e9cf2d143d4c
+        # A change to the settings that these pods use rolls them.
+        headrace/config: sha256:85d0e3ea94315daf
     spec:
       # The larger of twice the slowest message (2 × 20s) and the drain (25s) + 15s to exit.
       terminationGracePeriodSeconds: 40
@@ -99,7 +99,6 @@ spec:
             failureThreshold: 3
       # As process 1, a worker would lose a SIGTERM that came during its imports, and not drain.
       shareProcessNamespace: true
-      automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
@@ -113,6 +112,7 @@ spec:
             name: sale
         - name: tmp
           emptyDir: {}
+      automountServiceAccountToken: false
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

@@ -32,6 +32,7 @@ data:
     max_replicas = 20
     max_wait = "10m"
     target_backlog = 5
+    arrivals_trigger = false
 ---
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication

@@ -3,6 +3,9 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - config.yaml
+  - declare.yaml
   - studio-video.yaml
   - monitoring.yaml
   - dashboard.yaml
+configurations:
+  - kustomizeconfig.yaml

@@ -17,6 +17,25 @@ spec:
       interval: 15s
 ---
 apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: studio-keda
+  labels:
+    app.kubernetes.io/name: studio-keda
+    app.kubernetes.io/part-of: studio
+    app.kubernetes.io/managed-by: headrace
+spec:
+  # KEDA's operator runs in a namespace of its own.
+  namespaceSelector:
+    any: true
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: keda-operator
+  endpoints:
+    - port: metrics
+      interval: 15s
+---
+apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: studio
@@ -31,8 +50,8 @@ spec:
         - alert: HeadraceNoConsumer
           # It waits for twice the time to wake and start a pod (45s), and at least 2m.
           expr: |-
-            max(rabbitmq_queue_messages_ready{vhost="/", queue="video"}) > 0
-            and max(rabbitmq_queue_consumers{vhost="/", queue="video"}) == 0
+            max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="video"}) > 0
+            and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", vhost="/", queue="video"}) == 0
           for: 2m
           labels:
             severity: critical
@@ -45,7 +64,7 @@ spec:
           # window holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
           expr: |-
             sum(rate(headrace_queue_wait_seconds_sum{queue="video"}[6m])) / sum(rate(headrace_queue_wait_seconds_count{queue="video"}[6m])) > 600
-            or max(rabbitmq_queue_messages_ready{vhost="/", queue="video"}) / sum(rate(headrace_messages_total{queue="video"}[6m])) > 600
+            or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="video"}) / sum(rate(headrace_messages_total{queue="video"}[6m])) > 600
           for: 6m
           labels:
             severity: warning
@@ -57,7 +76,7 @@ spec:
           # The second line sees those that the broker dead-letters itself, at the delivery limit.
           expr: |-
             sum(increase(headrace_messages_total{queue="video", outcome="dead_letter"}[10m])) > 0
-            or max(rabbitmq_queue_messages{vhost="/", queue="video.dead"}) - min(min_over_time(rabbitmq_queue_messages{vhost="/", queue="video.dead"}[10m])) > 0
+            or max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="video.dead"}) - min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="video.dead"})[10m:]) > 0
           for: 1m
           labels:
             severity: warning
@@ -68,7 +87,7 @@ spec:
         - alert: HeadraceAtMaxReplicas
           # 20 pods × a target of 5 messages each.
           expr: |-
-            max(rabbitmq_queue_messages{vhost="/", queue="video"}) > 100
+            max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="video"}) > 100
             and count(headrace_prefetch{queue="video"}) >= 20
           for: 15m
           labels:
@@ -77,6 +96,42 @@ spec:
           annotations:
             summary: All 20 workers of video run, and the backlog asks for more.
             description: Raise the ceiling that `headrace explain` names, if the dependency can take it.
+        - alert: HeadraceScalerErrors
+          # KEDA stops counting errors when its fallback begins. The next alert takes over then.
+          expr: max by (scaledObject) (increase(keda_scaled_object_errors_total{scaledObject=~".*studio-video"}[5m])) > 3
+          for: 2m
+          labels:
+            severity: warning
+            queue: video
+          annotations:
+            summary: KEDA cannot read video, so its fleet does not follow the work.
+            description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
+        - alert: HeadraceScalerFallback
+          # KEDA has no metric for its fallback, but reports the target (5) × 5 or more pods as the backlog.
+          # This fires when such a reading holds while the broker counts something else.
+          expr: |-
+            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"}) >= 25) % 5 == 0
+            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"}) != max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"} offset 1m)
+            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"})
+              >= on () group_left () min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="video"})[2m:])
+              <= on () group_left () max_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="video"})[2m:])
+          for: 2m
+          labels:
+            severity: critical
+            queue: video
+          annotations:
+            summary: 'KEDA is in fallback for video: it holds a fixed fleet, whatever the backlog.'
+            description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
+        - alert: HeadraceScalerMissing
+          # Without a reading, either nothing scales or the other alerts on KEDA cannot fire.
+          expr: absent(max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"}))
+          for: 15m
+          labels:
+            severity: warning
+            queue: video
+          annotations:
+            summary: KEDA reports no reading for video.
+            description: Check that KEDA runs, has the ScaledObject, and was installed with prometheus.operator.enabled.
     - name: headrace workers
       rules:
         - alert: HeadraceReconnectStorm

@@ -25,8 +25,8 @@ spec:
         app.kubernetes.io/part-of: studio
         app.kubernetes.io/managed-by: headrace
       annotations:
-        # A changed config rolls the pods.
-        headrace/config: sha256:ae10ab40c148181c
+        # A change to the settings that these pods use rolls them.
+        headrace/config: sha256:8b89c2b581f04dda
     spec:
       # The larger of twice the slowest message (2 × 3m) and the drain (185s) + 15s to exit.
       terminationGracePeriodSeconds: 360
@@ -57,6 +57,8 @@ spec:
                 secretKeyRef:
                   name: studio
                   key: broker-url
+            - name: MEDIA_ROOT
+              value: /media
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -97,9 +99,11 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 3
+          envFrom:
+            - secretRef:
+                name: studio-app
       # As process 1, a worker would lose a SIGTERM that came during its imports, and not drain.
       shareProcessNamespace: true
-      automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
@@ -113,6 +117,22 @@ spec:
             name: studio
         - name: tmp
           emptyDir: {}
+      serviceAccountName: studio
+      imagePullSecrets:
+        - name: registry
+      nodeSelector:
+        pool: encoding
+      tolerations:
+        - key: encoding
+          effect: NoSchedule
+          operator: Exists
+      topologySpreadConstraints:
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: studio-video
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -122,6 +142,9 @@ metadata:
     app.kubernetes.io/name: studio-video
     app.kubernetes.io/part-of: studio
     app.kubernetes.io/managed-by: headrace
+  annotations:
+    # arrivals_trigger is false, so only the backlog asks for pods.
+    headrace/depth-alone: 'true'
 spec:
   scaleTargetRef:
     name: studio-video
@@ -134,7 +157,7 @@ spec:
   # The last pod goes after 5m with nothing waiting, unacked or published: scale_down_after, and at least two
   # looks at fresh statistics.
   cooldownPeriod: 300
-  # The first pod has to declare the queues.
+  # The first pod shows that the image works.
   initialCooldownPeriod: 300
   fallback:
     # The failed readings in 10m (fallback_after): KEDA reads every 30s and the HPA every 15s. A queue that is
@@ -179,19 +202,6 @@ spec:
         mode: QueueLength
         # target_backlog asks for one pod per 5 messages, waiting or running.
         value: '5'
-      authenticationRef:
-        name: studio
-    - type: rabbitmq
-      name: arrivals
-      metricType: AverageValue
-      metadata:
-        protocol: http
-        vhostName: /
-        queueName: video
-        mode: MessageRate
-        # The broker averages its rate over 5s, so one message reads as 0.2/s; a lower target would start
-        # several pods for it.
-        value: '0.2'
       authenticationRef:
         name: studio
     - type: rabbitmq

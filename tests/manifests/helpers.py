@@ -1,7 +1,9 @@
 """Generating and reading manifests in tests."""
 
 import os
+import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from click.testing import CliRunner
 from ruamel.yaml import YAML
 
 from headrace.cli.main import headrace
+from headrace.local import conda
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted(path.parent for path in ROOT.glob("k8s/*/headrace.toml"))
@@ -29,6 +32,35 @@ silent_after = "2m"
 pattern = "invoice.#"
 target = "billing"
 """
+SETTINGS = """
+[pod]
+memory = "256Mi"
+
+[k8s]
+app = "shop.tasks:worker"
+env = { THREADS = 1, DEBUG = false, PRICE = "$(not) a {{ variable }}", LINES = "a\\nb\\n" }
+env_from = ["secret/shop", "configmap/x"]
+service_account = "shop"
+image_pull_secrets = ["registry"]
+labels = { team = "no" }
+annotations = { "example.com/note" = "{{ a }}: # b\\nc\\n" }
+node_selector = { "kubernetes.io/arch" = "arm64" }
+spread = ["zone", "node"]
+
+[queues.orders]
+
+[queues.resize]
+workload = "cpu"
+pod = { cpus = 4 }
+
+[queues.resize.k8s]
+image = "resize:7"
+app = "images:worker"
+env = { THREADS = 4, LINES = "" }
+node_selector = { pool = "cpu" }
+tolerations = [{ key = "cpu", effect = "NoSchedule" }]
+spread = []
+"""
 
 
 def run(*args, stdin=None):
@@ -46,9 +78,13 @@ def generate(folder, toml, *flags):
 
 
 def load(path):
+    return parse(path.read_text())
+
+
+def parse(stream):
     """As Kubernetes reads it: YAML 1.1."""
     yaml = YAML(typ="safe", pure=True)
-    return [yaml.load(f"%YAML 1.1\n---\n{text}") for text in path.read_text().split("\n---\n")]
+    return [yaml.load(f"%YAML 1.1\n---\n{text}") for text in re.split(r"(?m)^---\n", stream)]
 
 
 def objects(folder, kind):
@@ -80,3 +116,17 @@ def schemas():
         )
         (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
     return folder
+
+
+def tool(name, *args):
+    """What the real helm or kustomize prints."""
+    program = conda.install({"helm": "kubernetes-helm"}.get(name, name)) / "bin" / name
+    done = subprocess.run([program, *map(str, args)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    assert not done.stderr
+    return done.stdout
+
+
+def by_kind_and_name(text):
+    return {(each["kind"], each["metadata"]["name"]): each for each in parse(text) if each}

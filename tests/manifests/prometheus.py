@@ -53,15 +53,29 @@ class Prometheus:
         return [rule for group in self.api("rules")["groups"] for rule in group["rules"]]
 
 
+def detailed_params():
+    """The families that the manual says to ask for."""
+    families = re.search(r"family: \[(.*)\]", (ROOT / "docs/observability.md").read_text())[1]
+    return {"family": families.split(", ")}
+
+
 @contextmanager
-def scraping(folder, rules, *, workers=(), brokers=()):
-    """`workers` and `brokers` are ports on loopback."""
+def scraping(folder, rules, *, workers=(), brokers=(), endpoints=("per-object",)):
+    """`workers` and `brokers` are ports on loopback. `endpoints` are the broker's, under /metrics."""
     (config,) = load(ROOT / "deploy/prometheus.yaml")
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "500ms"}
     for job, ports in zip(config["scrape_configs"], (workers, brokers), strict=True):
         job.pop("dns_sd_configs", None)
         targets = [f"{HOST}:{port}" for port in ports]
         job["static_configs"] = [{"targets": targets, "labels": {"namespace": job["job_name"]}}]
+    per_object = config["scrape_configs"].pop()
+    for endpoint in endpoints:
+        job = per_object | {"job_name": endpoint, "metrics_path": f"/metrics/{endpoint}"}
+        # As under one ServiceMonitor, where nothing but a series' name tells the two apart.
+        job["relabel_configs"] = [{"target_label": "job", "replacement": "rabbitmq"}]
+        config["scrape_configs"].append(
+            job | ({"params": detailed_params()} if endpoint == "detailed" else {})
+        )
     (folder / "prometheus.json").write_text(json.dumps(config))
     (folder / "alerts.yaml").write_text(rules)
     server = Prometheus()

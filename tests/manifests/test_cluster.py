@@ -16,12 +16,15 @@ from tests.manifests.helpers import (
     AWKWARD_NAMES,
     BUS,
     EXAMPLES,
+    ROOT,
+    SETTINGS,
     container,
     generate,
     load,
     objects,
     only,
     schemas,
+    tool,
 )
 from tests.manifests.stand_ins import Keda, Namespace, hpa_for, pods
 from tests.support.waiting import until
@@ -53,7 +56,7 @@ def assert_accepted(cluster, folder):
         cluster.apply({"apiVersion": "v1", "kind": "List", "items": hpas}, *options)
 
 
-@pytest.mark.parametrize("folder", EXAMPLES, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [*EXAMPLES, ROOT / "k8s/production"], ids=lambda folder: folder.name)
 def test_an_example_is_accepted_under_strict_validation_and_restricted(cluster, folder):
     assert_accepted(cluster, folder)
 
@@ -81,6 +84,50 @@ def test_the_server_does_refuse_an_unknown_field_and_a_lax_pod(cluster):
     del container(deployment)["securityContext"]
     with pytest.raises(RuntimeError, match="would violate PodSecurity"):
         cluster.apply(deployment, *options)
+
+
+def rollouts(cluster, namespace):
+    """How often each Deployment has been changed, and how many Jobs there are."""
+    deployments = cluster.get(f"/apis/apps/v1/namespaces/{namespace}/deployments")["items"]
+    jobs = cluster.get(f"/apis/batch/v1/namespaces/{namespace}/jobs")["items"]
+    return [int(each["metadata"]["generation"]) for each in deployments], len(jobs)
+
+
+BOUND = SETTINGS.replace("[queues.orders]", '[queues.orders]\nbindings = [{ exchange = "amq.topic" }]')
+
+
+def test_an_overlay_can_be_applied_again_and_again_although_a_job_cannot_change(cluster, tmp_path):
+    namespace = cluster.restricted_namespace("again")
+    (tmp_path / "overlay").mkdir()
+
+    def apply(toml, tag):
+        generate(tmp_path, toml)
+        overlay = {"namePrefix": "eu-", "resources": ["../out"], "images": [{"name": "shop", "newTag": tag}]}
+        (tmp_path / "overlay/kustomization.yaml").write_text(json.dumps(overlay))
+        cluster.kubectl("apply", "--validate=strict", "-k", tmp_path / "overlay", "-n", namespace)
+        return rollouts(cluster, namespace)
+
+    assert apply(SETTINGS, "1") == apply(SETTINGS, "1") == ([1, 1], 1)
+    assert apply(BOUND, "1") == ([2, 1], 2)
+    assert apply(BOUND, "2") == ([3, 1], 3)
+
+
+def test_helm_installs_upgrades_and_rolls_back_the_chart_and_leaves_the_replicas_alone(cluster, tmp_path):
+    namespace = cluster.restricted_namespace("charted")
+
+    def helm(*args):
+        tool("helm", *args, "--kubeconfig", cluster.folder / "kubeconfig", "--namespace", namespace)
+        return rollouts(cluster, namespace)
+
+    install = ["upgrade", "--install", "shop", generate(tmp_path, SETTINGS, "--helm", "--rabbitmq")]
+    assert helm(*install) == helm(*install) == ([1, 1], 1)
+    cluster.kubectl("scale", "deployment/headrace-resize", "--replicas=3", "-n", namespace)
+    generate(tmp_path, BOUND, "--helm", "--rabbitmq")
+    assert helm(*install) == ([2, 2], 1)
+    assert helm(*install, "--set", "image=shop:2") == ([3, 2], 1)
+    assert helm("rollback", "shop") == ([4, 2], 1)
+    assert helm("uninstall", "shop") == ([], 0)
+    assert "headrace-rabbitmq" in cluster.kubectl("get", "rabbitmqclusters", "-n", namespace)
 
 
 class Loop:

@@ -223,16 +223,20 @@ def test_any_two_queues_get_legal_and_different_names(one, other):
 @settings(max_examples=100)
 @given(NAMES | st.text(max_size=20))
 def test_any_text_survives_yaml_as_a_value_and_as_a_comment(text):
-    written = to_yaml([{"list": [text], "key": Because(text, f"About {text}.")}])
-    assert YAML(typ="safe", pure=True).load(f"%YAML 1.1\n---\n{written}") == {"list": [text], "key": text}
+    written = to_yaml([{"list": [text], "key": Because(text, f"About {text}."), "table": {text: 1}}])
+    assert YAML(typ="safe", pure=True).load(f"%YAML 1.1\n---\n{written}") == {
+        "list": [text],
+        "key": text,
+        "table": {text: 1},
+    }
 
 
 def test_writing_again_removes_a_dropped_queue_and_keeps_the_users_files(tmp_path):
     out = generate(tmp_path, f"{ORDERS}[queues.video]", "--autoscaler", "hpa")
     shutil.copy(out / "headrace-video.yaml", out / "my-copy.yaml")
     generate(tmp_path, ORDERS, "--no-monitoring")
-    kept = ["config.yaml", "headrace-orders.yaml", "kustomization.yaml", "my-copy.yaml"]
-    assert sorted(path.name for path in out.iterdir()) == kept
+    kept = ["config", "declare", "headrace-orders", "kustomization", "kustomizeconfig", "my-copy"]
+    assert sorted(path.stem for path in out.iterdir()) == kept
 
 
 def test_someone_elses_file_is_not_overwritten(tmp_path):

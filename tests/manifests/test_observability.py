@@ -12,7 +12,7 @@ from headrace.local import synthetic
 from headrace.local.workers import WorkerGroup
 from headrace.manifests.dashboard import dashboard
 from headrace.manifests.dashboard.rows import ROWS
-from headrace.manifests.promql import PUBLISHED, Scope
+from headrace.manifests.promql import Scope
 from tests.manifests.helpers import AWKWARD_NAMES, ROOT, generate, load, only, run
 from tests.manifests.prometheus import as_grafana_sends, hurried, scraping
 from tests.support.proxy import Proxy
@@ -33,7 +33,7 @@ max_length = 10
 # As documented by KEDA and kube-state-metrics, neither of which runs here.
 FOREIGN = {
     "keda_scaler_metrics_value",
-    "keda_scaler_detail_errors_total",
+    "keda_scaled_object_errors_total",
     "kube_horizontalpodautoscaler_status_desired_replicas",
     "kube_horizontalpodautoscaler_spec_max_replicas",
 }
@@ -49,7 +49,10 @@ def job(**fields):
 
 
 @pytest.mark.slow
-async def test_alerts_are_quiet_until_things_go_wrong_and_every_query_has_data(vhost, tmp_path):
+@pytest.mark.parametrize(
+    "endpoints", [["per-object"], ["detailed"], ["per-object", "detailed"]], ids="+".join
+)
+async def test_alerts_are_quiet_until_things_go_wrong_and_every_query_has_data(vhost, tmp_path, endpoints):
     config_file = tmp_path / "headrace.toml"
     out = generate(tmp_path, f'[broker]\nurl = "{vhost.url}"\n{CONFIG}', "--autoscaler", "hpa")
     run("dashboards", "--config", config_file, "--output", tmp_path / "monitoring")
@@ -63,7 +66,7 @@ async def test_alerts_are_quiet_until_things_go_wrong_and_every_query_has_data(v
                 "workers": [each.port for each in fleet.workers],
                 "brokers": [vhost.broker.prometheus_port],
             }
-            with scraping(tmp_path, rules, **ports) as prometheus:
+            with scraping(tmp_path, rules, endpoints=endpoints, **ports) as prometheus:
                 async with Publisher(Config.load(config_file)) as publisher:
                     await publisher.declare("orphan")
                     await stay_quiet(prometheus, publisher, fleet)
@@ -81,7 +84,9 @@ async def stay_quiet(prometheus, publisher, fleet):
         await publisher.publish(QUEUE, job(handler_time=0.01))
         sent += 1
         await async_until(lambda: fleet.metric("headrace_messages_total", outcome="ack") >= sent)
-        both = f'count(headrace_prefetch) == 2 and count(rabbitmq_queue_messages{{queue="{QUEUE}"}})'
+        both = (
+            f'count(headrace_prefetch) == 2 and count({{__name__=~"rabbitmq.*_messages", queue="{QUEUE}"}})'
+        )
         return len(prometheus.ever(both)) > 24
 
     await async_until(has_run_long_enough, timeout=120)
@@ -126,7 +131,7 @@ def assert_every_query_has_data(prometheus, vhost):
         assert numbers or foreign_names(query), query
     (busy,) = (panel for row in ROWS.values() for panel in row if panel.title == "Busy share")
     assert 0 < max(prometheus.ever(as_grafana_sends(*busy.queries.values(), [QUEUE]))) <= 1
-    assert prometheus.ever(Scope(vhost).broker(PUBLISHED, QUEUE)), "its fallback hides a wrong label"
+    assert any(map(prometheus.ever, Scope(vhost).published(QUEUE)[:2])), "its fallback hides a wrong label"
     offered = {}
     for variable in dashboard()["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
@@ -154,7 +159,7 @@ def test_prometheus_loads_the_rules_of_awkward_names_with_the_names_intact(tmp_p
         loaded = [rule for rule in prometheus.rules() if rule["name"] == "HeadraceNoConsumer"]
     assert sorted(rule["labels"]["queue"] for rule in loaded) == sorted(AWKWARD_NAMES)
     for rule in loaded:
-        assert f'{{queue="{rule["labels"]["queue"]}",vhost="<\\"\\\\"}}' in rule["query"]
+        assert f',queue="{rule["labels"]["queue"]}",vhost="<\\"\\\\"}}' in rule["query"]
 
 
 def test_queries_on_keda_and_kubernetes_use_documented_names():

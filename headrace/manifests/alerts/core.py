@@ -68,7 +68,7 @@ def _dead_letters(fleet: Fleet, scope: Scope) -> Alert:
     return Alert(
         "HeadraceDeadLetters",
         "warning",
-        f"sum(increase({counted}[10m])) > 0\nor max({dead}) - min(min_over_time({dead}[10m])) > 0",
+        f"sum(increase({counted}[10m])) > 0\nor max({dead}) - min_over_time(max({dead})[10m:]) > 0",
         1,
         f"Messages from {fleet.queue} are being dead-lettered.",
         "The second line sees those that the broker dead-letters itself, at the delivery limit.",

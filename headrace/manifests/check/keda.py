@@ -55,7 +55,8 @@ def _scales_on_depth_alone(scaler: Node, triggers: list[Node]) -> bool:
     spec = scaler["spec"]
     can_vary = spec["maxReplicaCount"].number(100) > max(1, spec["minReplicaCount"].number(0))
     depths = [trigger for trigger in triggers if mode(trigger) == "QueueLength"]
-    return can_vary and 0 < len(depths) == len(list(spec["triggers"]))
+    is_deliberate = scaler["metadata"]["annotations"]["headrace/depth-alone"].is_true
+    return can_vary and not is_deliberate and 0 < len(depths) == len(list(spec["triggers"]))
 
 
 def _check_name(scaler: Node, limit: int) -> Iterator[Finding]:

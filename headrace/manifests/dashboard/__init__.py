@@ -14,14 +14,16 @@ from grafana_foundation_sdk.models import dashboard as models
 from headrace.manifests.dashboard.folded_rows import FOLDED_ROWS
 from headrace.manifests.dashboard.queries import COMPANIONS, Panel
 from headrace.manifests.dashboard.rows import ROWS
+from headrace.manifests.promql import either_endpoint
 from headrace.manifests.render import MARK
 
 _SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 # The broker knows a queue that is scaled to zero, and the workers know theirs if it is not scraped.
 _QUEUES = (
-    '{__name__=~"headrace_prefetch|rabbitmq_queue_consumers", namespace=~"$namespace|$broker_namespace", '
-    f'queue!~".+{COMPANIONS}"}}'
+    '{__name__=~"headrace_prefetch|rabbitmq_(detailed_)?queue_consumers", '
+    f'namespace=~"$namespace|$broker_namespace", queue!~".+{COMPANIONS}"}}'
 )
+_BROKERS = f"{{{either_endpoint('rabbitmq_queue_consumers')}}}"
 
 
 def dashboard() -> dict[str, Any]:
@@ -36,7 +38,7 @@ def dashboard() -> dict[str, Any]:
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .with_variable(builders.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .with_variable(_namespace("namespace", "Namespace", "headrace_prefetch"))
-        .with_variable(_namespace("broker_namespace", "Broker's namespace", "rabbitmq_queue_consumers"))
+        .with_variable(_namespace("broker_namespace", "Broker's namespace", _BROKERS))
         .with_variable(_variable("queue", "Queue", f"label_values({_QUEUES}, queue)"))
     )
     ids = count(1)

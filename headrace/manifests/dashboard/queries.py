@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from headrace.manifests.promql import KEDA_NAMESPACE_LABELS, either_endpoint
+
 COMPANIONS = "[.](dead|suspect|unmatched|held|retry[.].+)"
 
 
@@ -40,11 +42,10 @@ def of_broker(suffix: str = "") -> str:
 
 
 def depth(metric: str, suffix: str = "") -> str:
-    return (
-        f"sum by (queue) (max by (namespace, vhost, queue) (rabbitmq_queue_{metric}{{{of_broker(suffix)}}}))"
-    )
+    series = f"{{{either_endpoint(f'rabbitmq_queue_{metric}')}, {of_broker(suffix)}}}"
+    return f"sum by (queue) (max by (namespace, vhost, queue) ({series}))"
 
 
-def keda(metric: str) -> str:
-    """KEDA's own `namespace` label is renamed where the scrape adds one."""
-    return f'({metric}{{exported_namespace=~"$namespace"}} or {metric}{{{NAMESPACE}}})'
+def keda(metric: str) -> list[str]:
+    """The forms that a series of KEDA's can have."""
+    return [f'{metric}{{{label}=~"$namespace"}}' for label in KEDA_NAMESPACE_LABELS]

@@ -13,11 +13,18 @@ from headrace.manifests.dashboard.queries import (
     sampled,
     total,
 )
-from headrace.manifests.promql import PUBLISHED, PUBLISHED_BY_CHANNEL
+from headrace.manifests.promql import KEDA_ERRORS, KEDA_READING, PUBLISH_COUNTERS
 
-_ARRIVING = " or ".join(rate(metric, of=of_broker()) for metric in (PUBLISHED, PUBLISHED_BY_CHANNEL))
+_ARRIVING = " or ".join(rate(metric, of=of_broker()) for metric in PUBLISH_COUNTERS)
 _FINISHED = rate("headrace_messages_total", ', outcome=~"ack|dead_letter"')
 _READY = depth("messages_ready")
+_READINGS = " or ".join(keda(KEDA_READING))
+_ERROR_RATES = " or ".join(f"rate({series}[$__rate_interval])" for series in keda(KEDA_ERRORS))
+_KEDA_ERRORS = f"max by (scaledObject) ({_ERROR_RATES})"
+_IN_FALLBACK = (
+    '(max by (scaledObject) (ALERTS{alertname="HeadraceScalerFallback"}) '
+    f"and on (scaledObject) ({_READINGS}))"
+)
 
 KEEPING_UP = (
     Panel(
@@ -94,18 +101,21 @@ SCALING = (
     Panel(
         "What KEDA sees",
         "short",
-        "Each trigger's last reading: messages, or messages a second. Needs KEDA's metrics.",
-        {"{{scaledObject}} {{scaler}}": "max by (scaledObject, scaler) " + keda("keda_scaler_metrics_value")},
+        "Each trigger's last reading: messages, or messages a second. There is a gap while KEDA cannot read "
+        "the queue, since it then repeats an old figure or makes one up. Needs KEDA's metrics.",
+        {
+            "{{scaledObject}} {{scaler}}": f"max by (scaledObject, scaler) ({_READINGS}) "
+            f"unless on (scaledObject) ({_KEDA_ERRORS} > 0 or {_IN_FALLBACK})"
+        },
     ),
     Panel(
-        "KEDA errors",
-        "ops",
-        "Failed readings. While they last, the fleet cannot shrink and the fallback applies.",
+        "KEDA errors and fallback",
+        "short",
+        "Failed readings a second, during which the fleet holds its size. KEDA stops counting them when "
+        "its fallback begins, and the fallback's line, from the alert HeadraceScalerFallback, is then 1.",
         {
-            "{{scaledObject}}": " or ".join(
-                rate("keda_scaler_detail_errors_total", by="scaledObject", of=f'{label}=~"$namespace"')
-                for label in ("exported_namespace", "namespace")
-            )
+            "{{scaledObject}} errors": _KEDA_ERRORS,
+            "{{scaledObject}} in fallback": f"{_IN_FALLBACK} or 0 * max by (scaledObject) ({_READINGS})",
         },
     ),
 )
