@@ -12,7 +12,7 @@ import click
 
 from headrace import Config
 from headrace.amqp import delays
-from headrace.config.topology import topology
+from headrace.config.topology import released_forms, topology
 from headrace.telemetry import metrics
 from scripts.walk import commands, tables
 
@@ -99,7 +99,9 @@ def _broker() -> Iterator[str]:
         declared = topology(name, settings)
         yield from (f"exchange {exchange} fanout" for exchange in declared.fanouts)
         yield from (
-            f"queue {queue} {json.dumps(arguments, sort_keys=True)}" for queue, arguments in declared.queues
+            f"queue {queue} {json.dumps(form, sort_keys=True)}"
+            for queue, arguments in declared.queues
+            for form in released_forms(arguments)
         )
     for queue, arguments in delays.queues("", "plain"):
         yield f"queue {queue} {json.dumps(arguments, sort_keys=True)}"

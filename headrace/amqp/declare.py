@@ -3,9 +3,9 @@
 import re
 
 from headrace.amqp.channel import Channel
-from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, Closed
+from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, Closed, missing_permission
 from headrace.amqp.link import Link
-from headrace.config.topology import Topology
+from headrace.config.topology import Arguments, Topology, released_forms
 from headrace.core.errors import BrokerError, ConfigError
 
 _DIFFERENCE = re.compile(r"inequivalent arg '(.+?)' for .*: received (.+?) but current is (.+)")
@@ -18,26 +18,53 @@ class TopologyRefused(BrokerError, ConfigError):
 
 async def declare(link: Link, topology: Topology) -> None:
     """Create what is missing. Nothing is ever deleted or changed."""
-    async with link.borrow(Channel) as channel:
-        subject = ""
-        try:
-            for exchange in topology.fanouts:
-                subject = f"exchange {exchange!r}"
-                await channel.declare_exchange(exchange, "fanout")
-            for queue, arguments in topology.queues:
-                subject = f"queue {queue!r}"
-                await channel.declare_queue(queue, arguments)
-            for exchange, queue, routing_key in topology.bindings:
-                subject = f"the binding from exchange {exchange!r} to queue {queue!r}"
-                await channel.bind(exchange, queue, routing_key)
-        except Closed as error:
-            if difference := _DIFFERENCE.search(str(error)):
-                raise TopologyRefused(_explain(subject, *difference.groups())) from None
-            # A queue whose node is down is also "not found", and comes back by itself.
-            missing = error.code == NOT_FOUND and "no exchange" in str(error)
-            if missing or error.code in (ACCESS_REFUSED, PRECONDITION_FAILED):
-                raise TopologyRefused(f"Cannot declare {subject}: {error}.") from None
+    subject = ""
+    channel = await link.channel(Channel)
+    try:
+        for exchange in topology.fanouts:
+            subject = f"exchange {exchange!r}"
+            await channel.declare_exchange(exchange, "fanout")
+        for queue, arguments in topology.queues:
+            subject = f"queue {queue!r}"
+            *newer, oldest = released_forms(arguments)
+            for form in newer:
+                if await _has_form(channel, queue, form):
+                    break
+                channel = await link.channel(Channel)
+            else:
+                await channel.declare_queue(queue, oldest)
+        for exchange, queue, routing_key in topology.bindings:
+            subject = f"the binding from exchange {exchange!r} to queue {queue!r}"
+            await channel.bind(exchange, queue, routing_key)
+    except Closed as error:
+        if refusal := explain_refusal(subject, error):
+            raise TopologyRefused(refusal) from None
+        raise
+    finally:
+        await channel.close()
+
+
+def explain_refusal(subject: str, error: Closed) -> str | None:
+    """Why the broker would not declare `subject`, or None if trying again may help."""
+    if difference := _DIFFERENCE.search(str(error)):
+        return _explain(subject, *difference.groups())
+    if error.code == ACCESS_REFUSED:
+        return f"Cannot declare {subject}: {missing_permission(error)}"
+    # A queue whose node is down is also "not found", and comes back by itself.
+    if error.code == PRECONDITION_FAILED or (error.code == NOT_FOUND and "no exchange" in str(error)):
+        return f"Cannot declare {subject}: {error}."
+    return None
+
+
+async def _has_form(channel: Channel, queue: str, arguments: Arguments) -> bool:
+    """False, with the channel closed, if the queue exists with other arguments."""
+    try:
+        await channel.declare_queue(queue, arguments)
+    except Closed as error:
+        if not _DIFFERENCE.search(str(error)):
             raise
+        return False
+    return True
 
 
 async def count(link: Link, queue: str) -> tuple[int, int] | None:

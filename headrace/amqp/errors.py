@@ -1,5 +1,6 @@
 """What the broker said when it closed something."""
 
+import re
 from typing import Self
 
 from headrace.amqp.table import text
@@ -7,8 +8,11 @@ from headrace.core.errors import BrokerError
 
 ACCESS_REFUSED = 403
 NOT_FOUND = 404
+RESOURCE_LOCKED = 405
 PRECONDITION_FAILED = 406
 NOT_ALLOWED = 530
+
+_REFUSAL = re.compile(r"(configure|write|read) access to (\w+ '.*?') in vhost '.*' refused for user ('.*?')")
 
 
 class Closed(BrokerError):
@@ -25,3 +29,14 @@ class Closed(BrokerError):
     def again(self) -> "Closed":
         """A fresh exception to raise: one instance would collect every caller's traceback."""
         return Closed(str(self), self.code)
+
+
+def missing_permission(error: Closed) -> str:
+    """An ACCESS_REFUSED as a sentence that names the permission."""
+    if found := _REFUSAL.search(str(error)):
+        access, resource, user = found.groups()
+        return (
+            f"the user {user} lacks the {access} permission on {resource} (ACCESS_REFUSED). "
+            "`headrace doctor` lists all that it needs."
+        )
+    return f"{error}."

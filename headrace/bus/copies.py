@@ -7,22 +7,17 @@ from headrace.amqp import frames
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
+from headrace.amqp.moving import move
 from headrace.amqp.properties import for_copy
-from headrace.amqp.receiving import raw_of
+from headrace.amqp.receiving import RawMessage, raw_of
 from headrace.amqp.sender import Sender
-from headrace.config.topology import ENDLESS_DELIVERY_LIMIT, Arguments, Topology
+from headrace.config.topology import Topology, keeping
 from headrace.core import headers as names
 from headrace.core.errors import BrokerError, PublishError, PublishReturned
 from headrace.core.message import Message
 from headrace.core.timing import Backoff, now_ms
 from headrace.telemetry.outage import Outage
 
-# Permanent, as every queue's arguments are. Under a policy that limits them, they refuse and never drop.
-_ARGUMENTS: Arguments = {
-    "x-queue-type": "quorum",
-    "x-delivery-limit": ENDLESS_DELIVERY_LIMIT,
-    "x-overflow": "reject-publish",
-}
 # An event can be a job. Redriven with the mark of that completed job, it would be acked unrouted.
 _NOT_COPIED = (*names.HISTORY, names.JOB)
 
@@ -36,7 +31,7 @@ def fresh_copy(message: Message, add: Mapping[str, object] | None = None) -> byt
 
 
 def store_topology(name: str) -> Topology:
-    return Topology(queues=((name, _ARGUMENTS),))
+    return Topology(queues=((name, keeping()),))
 
 
 class Store:
@@ -51,6 +46,10 @@ class Store:
 
     async def declare(self) -> None:
         await declare(self._link, store_topology(self.name))
+
+    async def take_back(self, delivery: RawMessage, properties: bytes) -> None:
+        """Move a delivery from this queue to its end, with one try."""
+        await move(delivery, self._sender, self._route, properties)
 
     async def put(self, properties: bytes, body: bytes) -> None:
         """It tries until cancelled: failing the event would copy it to its other targets again."""

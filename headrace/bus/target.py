@@ -7,6 +7,7 @@ has its own channel, because confirms that never come would fill a shared window
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from headrace.amqp import frames
@@ -29,6 +30,7 @@ _NO_WINDOW = 2**30  # the prefetches bound what is in flight
 _LAST_CONFIRMS_SECONDS = 2.0
 _LAST_ACKS_SECONDS = 3.0
 _LOG_EVERY_SECONDS = 300
+_MAY_REPEAT = {names.REDELIVERED: True}
 
 
 class Target:
@@ -41,6 +43,8 @@ class Target:
         self._patience = patience
         self._stuck: set[object] = set()  # copies that it has refused or not answered
         self._forwarding: set[asyncio.Task[None]] = set()
+        self._holding: set[RawMessage] = set()
+        self._longest_hold = link.broker.consumer_timeout / 3
         self._stopping = False
         self._quiet_until = 0.0
         self._delivered = metrics.DELIVERIES.labels(intake, name)
@@ -64,7 +68,7 @@ class Target:
         self._set_aside.inc()
 
     async def forward_held(self, link: Link, prefetch: int) -> None:
-        """Run until cancelled. The broker's consumer timeout, like any loss of the channel, is harmless."""
+        """Run until cancelled."""
         backoff = Backoff()
         try:
             while True:
@@ -99,6 +103,7 @@ class Target:
         confirm.exception()  # no matter which, since the copy is held; but asyncio logs one left unread
 
     async def _consume(self, channel: ReceivingChannel, prefetch: int) -> None:
+        self._holding.clear()
         await channel.consume(self.held.name, self._receive, prefetch=prefetch)
         try:
             await asyncio.shield(channel.closed)
@@ -106,8 +111,12 @@ class Target:
             # What the target has confirmed by then is acked, so a stop makes no duplicate.
             self._stopping = True
             await self._settled(within=_LAST_CONFIRMS_SECONDS)
+            for task in self._forwarding:
+                task.cancel()
             with suppress(BrokerError, TimeoutError):
                 async with asyncio.timeout(_LAST_ACKS_SECONDS):
+                    await channel.cancel()
+                    await asyncio.gather(*[self._renew(each, _MAY_REPEAT) for each in self._holding])
                     await channel.let_acks_land(self.held.name)
             raise
 
@@ -116,6 +125,7 @@ class Target:
             await asyncio.wait(self._forwarding, timeout=within)
 
     def _receive(self, delivery: RawMessage) -> None:
+        self._holding.add(delivery)
         if not self._stopping:
             task = asyncio.create_task(self._forward(delivery))
             self._forwarding.add(task)
@@ -124,8 +134,13 @@ class Target:
     async def _forward(self, delivery: RawMessage) -> None:
         backoff = Backoff()
         add: dict[str, object] = {}
+        renew_at = time.monotonic() + (0 if delivery.redelivered else self._longest_hold)
         try:
             while delivery.channel.is_open and not self._stopping:
+                if time.monotonic() >= renew_at:
+                    if await self._renew(delivery, add):
+                        return
+                    renew_at = time.monotonic() + self._longest_hold
                 try:
                     await move(delivery, self._sender, self._route, fresh_copy(Message(delivery), add))
                 except PublishError as error:
@@ -134,10 +149,23 @@ class Target:
                     self._block(delivery, str(error))
                     await backoff.sleep()
                 else:
+                    self._holding.discard(delivery)
                     self._delivered.inc()
                     return
         finally:
             self._stuck.discard(delivery)
+
+    async def _renew(self, delivery: RawMessage, add: Mapping[str, object]) -> bool:
+        """Replace a held copy with a fresh one, before the broker takes it back or does so again.
+
+        Each return counts, and past a policy's delivery limit the broker would delete the copy.
+        """
+        try:
+            await self.held.take_back(delivery, fresh_copy(Message(delivery), add))
+        except PublishError:
+            return False
+        self._holding.discard(delivery)
+        return True
 
     def _block(self, copy: object, reason: str) -> None:
         self._stuck.add(copy)

@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import json
 import math
+import tempfile
 import threading
 from collections.abc import Callable
 from datetime import datetime
@@ -13,6 +15,7 @@ from typing import Any
 
 import click
 
+from headrace.cli.interrupts import run_async
 from headrace.cli.options import DURATION, RATE, config_option, echo_json, json_option
 from headrace.cli.tables import echo_table
 from headrace.config import Config
@@ -24,6 +27,7 @@ from headrace.operations.letters import Letter, Selection
 
 _Command = Callable[..., None]
 _SHOWN_BYTES = 4000
+_SPOOL_BYTES = 2**20
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="Only count what would be affected.")
 
@@ -47,16 +51,23 @@ def selects(default_limit: int | None) -> Callable[[_Command], _Command]:
             metavar="N",
             help="At most N.",
         )
+        @click.option(
+            "--no-copies",
+            is_flag=True,
+            help="Give letters back as they are. Under a delivery-limit policy, that deletes them.",
+        )
         @config_option
         @json_option
         @wraps(function)
-        def command(queue: str, limit: int | None, config_path: Path | None, **options: Any) -> None:
+        def command(
+            queue: str, limit: int | None, no_copies: bool, config_path: Path | None, **options: Any
+        ) -> None:
             config = Config.load(config_path)
             selection = Selection(**{name: options.pop(name) for name in Selection.__dataclass_fields__})
             if selection.text == "":
                 raise click.BadParameter("is empty, which every message would match.", param_hint="--match")
             queue = check_queue_name(queue if queue in config.queues else queue.removesuffix(".dead"))
-            function(DeadLetters(config, queue, selection, limit), **options)
+            function(DeadLetters(config, queue, selection, limit, copies=not no_copies), **options)
 
         return command
 
@@ -83,7 +94,7 @@ def list_(letters: DeadLetters, as_json: bool) -> None:
       headrace dlq list orders --since 2h
     """
     rows: list[dict[str, Any]] = []
-    asyncio.run(letters.read(lambda letter: rows.append(_summary(letter))))
+    run_async(letters.read(lambda letter: rows.append(_summary(letter))))
     if as_json:
         echo_json({"total": letters.total, "messages": rows})
         return
@@ -102,20 +113,23 @@ def show(letters: DeadLetters, as_json: bool) -> None:
     Example:
       headrace dlq show orders --id order-1042
     """
-    shown: list[dict[str, Any]] = []
-    if not asyncio.run(letters.read(lambda letter: shown.append(_details(letter)))):
-        raise HeadraceError(f"None of the {letters.total:,} dead letters matches.")
-    if as_json:
-        echo_json({"total": letters.total, "messages": shown})
-        return
-    for details in shown:
-        body, headers = details.pop("body"), details.pop("headers")
-        for name, value in (
-            *details.items(),
-            *((f"header {name}", value) for name, value in headers.items()),
-        ):
-            click.echo(printable(f"{name}: {'-' if value is None else value}"))
-        click.echo("body:\n" + indent(printable(shorten(body, _SHOWN_BYTES), keep_lines=True), "  ") + "\n")
+    # They wait in a file: together they may not fit in memory, and a pager must not hold the scan up.
+    with tempfile.SpooledTemporaryFile(_SPOOL_BYTES, "w+", encoding="utf-8") as shown:
+
+        def write(letter: Letter) -> None:
+            if as_json:
+                shown.write(",\n" if shown.tell() else "")
+                shown.write(indent(json.dumps(_details(letter), indent=2), "    "))
+            else:
+                shown.write(_as_text(letter))
+
+        if not run_async(letters.read(write)):
+            raise HeadraceError(f"None of the {letters.total:,} dead letters matches.")
+        shown.seek(0)
+        click.echo(f'{{\n  "total": {letters.total},\n  "messages": [\n' if as_json else "", nl=False)
+        while text := shown.read(_SPOOL_BYTES):
+            click.echo(text, nl=False)
+        click.echo("\n  ]\n}\n" if as_json else "", nl=False)
 
 
 @command.command("redrive")
@@ -131,7 +145,7 @@ def redrive(letters: DeadLetters, rate: float | None, dry_run: bool, as_json: bo
     """
     if rate == 0:
         raise click.BadParameter("must be more than 0.", param_hint="--rate")
-    moved = asyncio.run(letters.read(id) if dry_run else letters.redrive(rate))
+    moved = run_async(letters.read(id) if dry_run else letters.redrive(rate))
     _report("redriven", moved, letters, dry_run, as_json)
 
 
@@ -148,9 +162,9 @@ def purge(letters: DeadLetters, yes: bool, dry_run: bool, as_json: bool) -> None
     """
 
     async def confirm(count: int) -> bool:
-        return yes or await _ask(f"Delete {count:,} of {letters.total:,} dead letters for good?")
+        return await _ask(f"Delete {count:,} of {letters.total:,} dead letters for good?")
 
-    deleted = asyncio.run(letters.read(id) if dry_run else letters.purge(confirm))
+    deleted = run_async(letters.read(id) if dry_run else letters.purge(None if yes else confirm))
     if deleted is None:
         raise HeadraceError("Nothing was deleted. Answer y, or pass --yes.")
     _report("purged", deleted, letters, dry_run, as_json)
@@ -198,6 +212,16 @@ def _details(letter: Letter) -> dict[str, Any]:
         encoding, body = "base64", base64.b64encode(letter.message.body).decode()
     headers = _plain(dict(letter.message.headers))
     return _summary(letter) | {"body_encoding": encoding, "headers": headers, "body": body}
+
+
+def _as_text(letter: Letter) -> str:
+    details = _details(letter)
+    body, headers = details.pop("body"), details.pop("headers")
+    fields = (*details.items(), *((f"header {name}", value) for name, value in headers.items()))
+    lines = [printable(f"{name}: {'-' if value is None else value}") for name, value in fields]
+    return "\n".join(
+        [*lines, "body:", indent(printable(shorten(body, _SHOWN_BYTES), keep_lines=True), "  "), "\n"]
+    )
 
 
 def _plain(value: object) -> object:

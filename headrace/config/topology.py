@@ -66,7 +66,7 @@ def topology(queue: str, settings: QueueConfig) -> Topology:
     bindings: list[tuple[str, str, str]] = []
     if settings.declare or settings.dead_letter == "copy":
         fanouts.append(dlx)
-        queues.append((dead_queue(queue), _quorum(ENDLESS_DELIVERY_LIMIT)))
+        queues.append((dead_queue(queue), keeping()))
         bindings.append((dlx, dead_queue(queue), ""))
     if settings.declare:
         arguments = _dead_lettering(dlx, DELIVERY_LIMIT)
@@ -82,6 +82,16 @@ def topology(queue: str, settings: QueueConfig) -> Topology:
         queues.append((name, _dead_lettering("", ENDLESS_DELIVERY_LIMIT) | back))
     bindings += [(binding.exchange, queue, binding.routing_key) for binding in settings.bindings]
     return Topology(tuple(fanouts), tuple(queues), tuple(bindings))
+
+
+def keeping() -> Arguments:
+    """For a queue where messages stay until someone acts. Under a length policy it refuses new ones."""
+    return _quorum(ENDLESS_DELIVERY_LIMIT) | {"x-overflow": "reject-publish"}
+
+
+def released_forms(arguments: Arguments) -> list[Arguments]:
+    """These arguments, and then any that an earlier release gave the same queue. Each is accepted."""
+    return [arguments, _quorum(ENDLESS_DELIVERY_LIMIT)] if arguments == keeping() else [arguments]
 
 
 def _quorum(delivery_limit: int) -> Arguments:

@@ -208,3 +208,16 @@ async def test_stopping_while_held_copies_are_forwarded_makes_no_duplicate(vhost
         await async_until(lambda: delivered() >= 4000)
     assert await ids_in(vhost, "sick", 4000) == list(range(4000))
     assert await ready(vhost, "sick.held") == 0
+
+
+async def test_held_copies_outlast_restarts_under_a_delivery_limit(vhost):
+    config = bus_config(vhost, [rule("#", "sick")], intake=IMPATIENT, sick=None)
+    vhost.policy("held$", {"delivery-limit": 0})
+    held = counter("headrace_bus_held_total", queue="events", target="sick")
+    async with routing(config):
+        await publish(config, MANY[:5])
+        await async_until(lambda: held() == 5 and is_blocked())
+    await has_ready(vhost, "sick.held", 5)
+    await fill(config, "sick", [])
+    async with routing(config):
+        assert await ids_in(vhost, "sick", 5) == ALL_IDS[:5]

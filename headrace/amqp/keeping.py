@@ -1,0 +1,308 @@
+"""Taking messages from a queue to look at them, in such a way that they stay there.
+
+RabbitMQ has no way to look at a message without delivering it, and counts each one that comes back.
+Past a delivery limit, which any policy can set, it deletes the message. So a message is simply given
+back only where we can see that there is no limit. Otherwise a fresh copy takes its place.
+"""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from headrace.amqp import frames, management
+from headrace.amqp.channel import Channel
+from headrace.amqp.confirming import HeadersTooLarge
+from headrace.amqp.declare import count
+from headrace.amqp.errors import RESOURCE_LOCKED, Closed
+from headrace.amqp.link import Link
+from headrace.amqp.moving import move
+from headrace.amqp.policies import governed
+from headrace.amqp.properties import Properties, for_copy
+from headrace.amqp.receiving import RawMessage, ReceivingChannel
+from headrace.amqp.sender import Sender
+from headrace.config.topology import ENDLESS_DELIVERY_LIMIT
+from headrace.core import headers as names
+from headrace.core.errors import BrokerError, HeadraceError, PublishError, PublishRefused, PublishReturned
+
+log = logging.getLogger("headrace")
+
+# What one stage of a scan holds at a time: this much, and one message more.
+MOST_BYTES = 8 * 2**20
+MOST_MESSAGES = 50
+
+MOST_REFUSED = 256
+_MOST_TO_REORDER = 2000
+_MOST_BYTES_TO_REORDER = 64 * 2**20
+_CONFIRM_SECONDS = 15.0
+_TURN_SECONDS = 30.0
+_RETURN_SECONDS = 2.0
+_DEATH_RECORD = [name for name in names.BROKERS if "death" in name]
+
+
+class CannotCopy(HeadraceError):
+    """Nothing was taken, because it could not have been put back safely."""
+
+
+class Keeper(Protocol):
+    """Takes a scan's messages from their queue, and sees to it that those which are kept stay there."""
+
+    async def take(self, most: int) -> list[RawMessage]:
+        """The next messages; none if the queue is empty."""
+
+    def keep(self, message: RawMessage) -> None:
+        """Leave a message that was taken in the queue."""
+
+    async def finish(self, unseen: int, stopping: asyncio.Event) -> None:
+        """Call it before the channel is closed. `unseen` messages were not taken."""
+
+    async def wait_for_returns(self, link: Link) -> None:
+        """Call it after the channel is closed, so that whoever looks next finds every message."""
+
+
+async def keeper_for(queue: str, link: Link, channel: ReceivingChannel, out: Link, *, copies: bool) -> Keeper:
+    """`channel`, of `link`, takes the messages, and `out` carries the copies."""
+    if not copies or not (risk := await _risk_of_returns(link, queue)):
+        return Holding(queue, channel)
+    copying = Copying(
+        queue, channel, Sender(out, window=MOST_REFUSED + MOST_MESSAGES, timeout=_CONFIRM_SECONDS)
+    )
+    try:
+        await copying.check()
+    except PublishError as error:
+        why = (
+            "needs write permission on amq.default"
+            if isinstance(error, PublishRefused)
+            else "fails, as in an alarm"
+        )
+        raise CannotCopy(
+            f"{queue} was not read, since that could delete messages: {risk}. So each must be put back as a "
+            f"copy, and publishing {why}. {error}"
+        ) from None
+    await _wait_for_turn(link, queue)
+    return copying
+
+
+async def _risk_of_returns(link: Link, queue: str) -> str | None:
+    """Why a message cannot simply be given back, if it cannot."""
+    broker = link.broker
+    try:
+        details = await management.get(broker, "queues", broker.vhost, queue, disable_stats="true")
+        affected = await governed(broker, {queue: {}})
+    except BrokerError as error:
+        return f"a policy may limit its deliveries, and {error}"
+    if details["type"] == "classic":
+        return None
+    if details["arguments"].get("x-delivery-limit") != ENDLESS_DELIVERY_LIMIT:
+        return "it has a delivery limit"
+    for each in affected:
+        if each.delivery_limit is not None:
+            most = each.setting("max-length")
+            if most is not None and ((await count(link, queue)) or (0, 0))[0] > most + MOST_REFUSED // 2:
+                raise HeadraceError(
+                    f"{queue} was not read, since that could delete messages: a policy limits its "
+                    "deliveries, and it is too far over its max-length to take copies. Run headrace doctor."
+                )
+            return "a policy limits its deliveries"
+        if each.setting("delayed-retry-type"):
+            return "a policy hides a message that was given back"
+    return None
+
+
+class Holding:
+    """Leaves each message unacked, so that the broker has it back when the channel closes."""
+
+    def __init__(self, queue: str, channel: ReceivingChannel) -> None:
+        self._queue = queue
+        self._channel = channel
+        self._round = 1
+        self._expected = 0
+
+    async def take(self, most: int) -> list[RawMessage]:
+        """A fresh consumer each round: what we leave unacked would fill one consumer's prefetch."""
+        wanted, size = min(most, self._round), 0
+        taken: list[RawMessage] = []
+        surplus: list[RawMessage] = []
+        full = asyncio.Event()
+
+        def receive(message: RawMessage) -> None:
+            nonlocal size
+            if size > MOST_BYTES:  # larger than those before; they come again in a smaller round
+                message.body = b""
+                surplus.append(message)
+            else:
+                size += len(message.body)
+                taken.append(message)
+            if len(taken) + len(surplus) == wanted:
+                full.set()
+
+        await self._channel.consume(self._queue, receive, prefetch=wanted)
+        while not full.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(full.wait(), 2)
+            if not full.is_set() and not (await self._channel.count(self._queue))[0]:
+                break  # someone else took the rest
+        await self._channel.cancel()
+        for message in surplus:
+            self._channel.nack(message, requeue=True)
+        self._round = max(1, min(4 * self._round, MOST_MESSAGES, MOST_BYTES * len(taken) // (size or 1)))
+        return taken
+
+    def keep(self, message: RawMessage) -> None:
+        self._expected += 1
+
+    async def finish(self, unseen: int, stopping: asyncio.Event) -> None:
+        self._expected += unseen
+
+    async def wait_for_returns(self, link: Link) -> None:
+        deadline = time.monotonic() + _RETURN_SECONDS
+        while time.monotonic() < deadline and (await count(link, self._queue) or (0, 0))[0] < self._expected:
+            await asyncio.sleep(0.02)
+
+
+class Copying:
+    """Moves each message to the end of its own queue, where it starts with no deliveries counted.
+
+    It takes one at a time and sends its copy at once, so a kill leaves at most one without a copy.
+    """
+
+    def __init__(self, queue: str, channel: ReceivingChannel, sender: Sender) -> None:
+        self._queue = queue
+        self._channel = channel
+        self._sender = sender
+        self._copying: dict[asyncio.Task[None], int] = {}  # with the size of each
+        self._refused: list[RawMessage] = []
+        self._retry_at = 1
+        self._kept = self._kept_bytes = 0
+        self._failure: PublishError | None = None
+
+    async def check(self) -> None:
+        """Raise a `PublishError` if we may not publish, or the broker is in an alarm. It stores nothing."""
+        with suppress(PublishReturned):
+            await self._sender.publish(frames.route("", f"{self._queue}.nowhere"), bytes(2), b"")
+
+    async def take(self, most: int) -> list[RawMessage]:
+        await self._make_room()
+        message = await self._channel.get(self._queue)
+        return [message] if message else []
+
+    def keep(self, message: RawMessage) -> None:
+        self._kept += 1
+        self._kept_bytes += len(message.body)
+        self._start_copy(message)
+
+    async def finish(self, unseen: int, stopping: asyncio.Event) -> None:
+        """Those that were not reached go round too, if that is quick, which leaves the order as it was."""
+        if not self._kept:
+            unseen = 0
+        elif unseen > _MOST_TO_REORDER or unseen * self._kept_bytes / self._kept > _MOST_BYTES_TO_REORDER:
+            log.warning("The %s messages that were read are now at the end of %s.", self._kept, self._queue)
+            unseen = 0
+        while unseen > 0 and not stopping.is_set() and await self._keep_next():
+            unseen -= 1
+        for _ in range(MOST_REFUSED):
+            if not await self._retry_refused() or not await self._keep_next():
+                break
+        if await self._retry_refused():
+            raise self._full()
+        self._raise_if_failed()
+
+    async def wait_for_returns(self, link: Link) -> None:
+        """Nothing was given back."""
+
+    async def _keep_next(self) -> bool:
+        if taken := await self.take(1):
+            self.keep(taken[0])
+        return bool(taken)
+
+    def _start_copy(self, message: RawMessage) -> None:
+        copying = asyncio.create_task(self._copy(message))
+        self._copying[copying] = len(message.body)
+        copying.add_done_callback(self._copying.pop)
+
+    async def _copy(self, message: RawMessage) -> None:
+        route = frames.route("", self._queue)
+        try:
+            try:
+                await move(message, self._sender, route, _with_its_record(message))
+            except HeadersTooLarge:  # the broker's record took it past one frame
+                await move(message, self._sender, route, for_copy(message.properties, None, {}))
+        except PublishRefused:
+            self._refused.append(message)
+        except PublishError as error:
+            self._failure = error
+
+    async def _make_room(self) -> None:
+        """A full queue counts only the messages that wait. So after a refusal we hold more, and try again."""
+        while len(self._copying) >= MOST_MESSAGES or sum(self._copying.values()) > MOST_BYTES:
+            await asyncio.wait(self._copying, return_when=asyncio.FIRST_COMPLETED)
+        if self._failure:
+            await self._copied()
+            self._raise_if_failed()
+        if len(self._refused) >= self._retry_at or self._holds_too_much:
+            if await self._retry_refused() and self._holds_too_much:
+                raise self._full()
+            self._retry_at = max(1, 2 * len(self._refused))
+
+    @property
+    def _holds_too_much(self) -> bool:
+        size = sum(len(message.body) for message in self._refused)
+        return len(self._refused) >= MOST_REFUSED or size > 8 * MOST_BYTES
+
+    async def _retry_refused(self) -> bool:
+        """Whether any are still refused. A new channel is served sooner than one that was told to stop."""
+        await self._copied()
+        if self._refused:
+            await (await self._sender.open()).close()
+            await self._sender.open()
+            again, self._refused = sorted(self._refused, key=lambda message: message.tag), []
+            for message in again:
+                self._start_copy(message)
+            await self._copied()
+        return bool(self._refused)
+
+    async def _copied(self) -> None:
+        if self._copying:
+            await asyncio.wait(self._copying)
+
+    def _raise_if_failed(self) -> None:
+        if self._failure:
+            raise HeadraceError(f"Stopped: a message could not be put back in {self._queue}. {self._failure}")
+
+    def _full(self) -> HeadraceError:
+        return HeadraceError(
+            f"{self._queue} is too far over the length that a policy allows to take copies, so "
+            f"{len(self._refused):,} messages went back as they were. That counts against a delivery limit, "
+            "if it has one: take the queue out of the policy before you read it again."
+        )
+
+
+def _with_its_record(message: RawMessage) -> bytes:
+    """The properties of a copy that still says why and when the message died."""
+    original = Properties(message.properties).headers
+    copy = Properties(for_copy(message.properties, message.routing_key, {}))
+    copy.headers |= {name: original[name] for name in _DEATH_RECORD if name in original}
+    return copy.encode()
+
+
+class _Lock(Channel):
+    async def acquire(self, name: str) -> None:
+        """An exclusive queue is its connection's alone, and goes with it, also after a kill."""
+        arguments = {"x-queue-type": "classic"}
+        await self._call(lambda: self._inner.queue_declare(name, exclusive=True, arguments=dict(arguments)))
+
+
+async def _wait_for_turn(link: Link, queue: str) -> None:
+    """Two that copy at once lose nothing, but each sees some messages twice and misses others."""
+    deadline = time.monotonic() + _TURN_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            async with link.borrow(_Lock) as lock:
+                await lock.acquire(f"{queue}.reading")
+        except Closed as error:
+            if error.code == RESOURCE_LOCKED:
+                await asyncio.sleep(0.25)
+                continue
+        return  # also for a user who may not declare the lock
+    log.warning("Another command is reading %s, so this one may miss some messages.", queue)
