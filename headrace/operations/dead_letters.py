@@ -48,7 +48,7 @@ class DeadLetters:
 
         def send_back(letter: Letter) -> Send:
             original, fresh = raw_of(letter.message).properties, {names.ENQUEUED_AT: now_ms()}
-            copy = for_copy(original, letter.routing_key, fresh, drop=names.HISTORY)
+            copy = for_copy(original, letter.routing_key, fresh, drop=(*names.HISTORY, names.EXPIRES_AT))
             return Send(frames.route("", self._queue), copy)
 
         return await self._scan(send_back, self._limit, rate=rate)
