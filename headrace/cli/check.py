@@ -10,21 +10,27 @@ from headrace.cli.options import config_option, echo_json, json_option
 from headrace.config import Config
 from headrace.core.errors import ConfigError
 from headrace.core.text import printable
-from headrace.manifests.check import check
 from headrace.manifests.check.files import STDIN, load
 from headrace.manifests.check.findings import Finding
+from headrace.manifests.check.report import check_sources
+
+_MOST_REASONS = 10
 
 
 @click.command("check")
 @click.argument("paths", metavar="PATH...", nargs=-1, type=click.Path(path_type=Path, allow_dash=True))
 @click.option("--strict", is_flag=True, help="Exit with 1 on warnings too.")
+@click.option("--no-render", is_flag=True, help="Do not run helm or kustomize.")
 @config_option
 @json_option
-def command(paths: tuple[Path, ...], strict: bool, config_path: Path | None, as_json: bool) -> None:
+def command(
+    paths: tuple[Path, ...], strict: bool, no_render: bool, config_path: Path | None, as_json: bool
+) -> None:
     """Find autoscaling traps in Kubernetes manifests, whether or not they use Headrace.
 
-    A PATH is a file, a folder, or - for standard input. With a config, queue names, grace periods and
-    limits are compared with it. An error exits with 1.
+    A PATH is a file, a folder, or - for standard input. Charts and kustomizations are rendered if their
+    tool is installed. With a config, queue names, grace periods and limits are compared with it.
+    An error exits with 1.
 
     \b
     Example:
@@ -34,22 +40,27 @@ def command(paths: tuple[Path, ...], strict: bool, config_path: Path | None, as_
     if not paths and sys.stdin.isatty():
         raise click.UsageError("Name a file or a folder, or pipe manifests in.")
     config = Config.load(config_path)
-    inventory = load(paths or [STDIN])
-    objects = len(inventory.objects) + len(inventory.patches)
-    if not objects:
+    sources = load(paths or [STDIN], render=not no_render)
+    findings, objects = check_sources(sources, config), sources.objects
+    if not objects and not findings:
         where = ", ".join(str(path) for path in paths if path != STDIN) or "standard input"
-        raise ConfigError(f"No Kubernetes objects in {where}. Each needs a kind, in YAML or JSON.")
-    findings = check(inventory, config)
+        nothing = f"No Kubernetes objects in {where}. Each needs a kind, in YAML or JSON."
+        raise ConfigError("\n".join(note.reason for note in sources.skipped[:_MOST_REASONS]) or nothing)
     errors = sum(finding.severity == "error" for finding in findings)
     counts = {"objects": objects, "errors": errors, "warnings": len(findings) - errors}
     if as_json:
-        echo_json(counts | {"findings": [asdict(finding) for finding in findings]})
+        skipped = [{"file": note.file, "reason": note.reason} for note in sources.skipped]
+        echo_json(counts | {"findings": [asdict(finding) for finding in findings], "skipped": skipped})
     else:
         for finding in findings:
             _show(finding)
+        for note in sources.skipped:
+            click.echo(f"Skipped {printable(note.reason)}")
         click.echo(", ".join(f"{n:,} {noun[:-1] if n == 1 else noun}" for noun, n in counts.items()) + ".")
     if errors or (strict and findings):
         sys.exit(1)
+    if broken := [note.reason for note in sources.skipped if note.is_broken]:
+        raise ConfigError("\n".join(broken[:_MOST_REASONS]))
 
 
 def _show(finding: Finding) -> None:

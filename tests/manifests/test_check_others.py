@@ -17,6 +17,7 @@ JOB = """
 kind: ScaledJob
 metadata: {name: encode}
 spec:
+  scalingStrategy: {strategy: accurate}
   jobTargetRef:
     template:
       spec:
@@ -161,3 +162,127 @@ def test_a_generated_pod_is_held_to_the_default_limits_that_its_config_map_state
     file = generate(tmp_path, "[queues.orders]") / "headrace-orders.yaml"
     file.write_text(file.read_text().replace("512Mi", "128Mi"))
     assert report(file, "--config", tmp_path / "headrace.toml") == [f"{file.name} error limits-differ"]
+
+
+ONE_POD = change("maxReplicaCount: 50", "maxReplicaCount: 1", change(MINIMUM, ""))
+NO_VHOST = change(FROM_ENV, "protocol: http\nhost: HOST", CHART).replace("vhostName:", "#")
+SCALER_TRIGGER = "    - {type: metrics-api, metadata: {url: 'http://scaler.shop.svc:9808/scale/orders'}}\n"
+WITH_SCALER = SOUND[: SOUND.rindex("    - type: rabbitmq")] + SCALER_TRIGGER
+SECRET = "---\nkind: Secret\nmetadata: {name: broker}\nstringData: {url: 'http://mq'}\n"
+PLAIN_JOB = JOB.replace("{strategy: accurate}", "{}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        change(MINIMUM, "minReplicaCount: 0\nidleReplicaCount: 0"),
+        change("behavior: {}", "behavior:", ONE_POD),
+        change("behavior: {}", "behavior:", change(MINIMUM, "minReplicaCount: 50")),
+        change(MINIMUM, f"{MINIMUM}\nfallback: {{failureThreshold: 3, replicas: 50}}"),
+        change(MINIMUM, f"{MINIMUM}\nsomethingNew: 1"),
+        *(NO_VHOST.replace("HOST", f"http://mq:15672{path}") for path in ("", "/", "/%2F", "/proxy/")),
+        *(change("image: shop:1", f"args: ['amqp://u:{word}@mq']") for word in ("$(P)", "__P__", "#{P}#")),
+        "kind: ScaledObject\nspec: {scaleTargetRef: {name: w}, triggers: [{type: cron}]}",
+        '{"kind": "ScaledObject", "spec": {"maxReplicaCount": ${MAX:-5}}}',
+        change("image: shop:1", "args: [http://mq:80, {a: b:1}]"),
+        WITH_SCALER,
+        change(
+            "name: scaler", "name: scaler\nannotations: {headrace/depth-alone: 'true'}", WITH_SCALER
+        ).removesuffix(SCALER_TRIGGER),
+        PLAIN_JOB.replace("amqp://", "http://"),
+        SOUND + SECRET,
+        SOUND + SECRET.replace("broker", "tls"),
+        SOUND + SECRET.replace("broker", "brokers") + "---\nkind: SealedSecret\nmetadata: {name: broker}",
+    ],
+    ids=lambda value: "" if "\n" in value else value[:30],
+)
+def test_what_works_is_not_reported(text):
+    assert summary(text) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "words"),
+    [
+        (change("keda.sh/", "keda.k8s.io/", change(DEPTH, "host: HOST")), "error old-api", "KEDA 2 does not"),
+        (SOUND.replace("    name: worker", "    deploymentName: worker"), "error old-api", "Call it name"),
+        (
+            "apiVersion: autoscaling/v2beta2\nkind: HorizontalPodAutoscaler",
+            "error old-api",
+            "autoscaling/v2.",
+        ),
+        (change("name: scaler", "name: " + "x" * 58), "error long-name", "KEDA 2.20 and later"),
+        (change(MINIMUM, "idleReplicaCount: 0"), "error invalid-counts", "without minReplicaCount"),
+        (NO_VHOST.replace("HOST", "http://mq/api"), "warning no-vhost", "vhostName"),
+        (PLAIN_JOB, "warning too-few-jobs", "accurate"),
+        (change(DEPTH, f'{DEPTH}\nmaxReplicaCount: "9"'), "error unknown-key", "Move it to spec"),
+        (change("metricType: AverageValue", "cooldownPeriod: 9"), "error unknown-key", "Move it to spec."),
+        (
+            change("metricType: AverageValue", "activationValue: '0'"),
+            "error unknown-key",
+            "trigger's metadata",
+        ),
+        (change(MINIMUM, f"{MINIMUM}\nbehavior: {{}}"), "error unknown-key", "horizontalPodAutoscalerConfig"),
+        (change(MINIMUM, "minReplicas: 2"), "error unknown-key", "'minReplicaCount'"),
+        (
+            change("image: shop:1", "args: ['--url=amqp://u:hunter2@mq']"),
+            "error inline-credentials",
+            "$(NAME)",
+        ),
+        (
+            change("image: shop:1", "command: [sh, -c, 'run -b amqps://u:hunter2@mq']"),
+            "error inline-credentials",
+            "",
+        ),
+        (
+            change("image: shop:1", "env: [{name: RABBITMQ_PASS, value: hunter2}]"),
+            "error inline-credentials",
+            "",
+        ),
+        (WITH_SCALER.replace("//scaler", "//u:hunter2@scaler"), "error inline-credentials", "url holds"),
+        (SOUND + SECRET.replace("'http://mq'", '"http://mq\\n"'), "error invalid-trigger", "echo -n"),
+        (SOUND + SECRET.replace("broker", "broker-7hgt2m95bk"), "error dangling-reference", "nameReference"),
+        (SOUND + SECRET.replace("broker", "eu-broker"), "warning dangling-reference", "'eu-broker'"),
+        (SOUND + SECRET.replace("url:", "uri:"), "warning dangling-reference", "no key 'url'"),
+        (
+            SOUND.replace("kind: Trigger", "kind: ClusterTrigger"),
+            "warning dangling-reference",
+            "Set kind: Cluster",
+        ),
+        (
+            change(
+                "name: scaler",
+                "name: scaler\nnamespace: b",
+                change("name: worker", "name: worker\nnamespace: a"),
+            ),
+            "warning dangling-reference",
+            "in the namespace 'a'",
+        ),
+        (
+            change("name: scaler", "name: eu-s", WITH_SCALER)
+            + "---\nkind: Service\nmetadata: {name: eu-scaler}",
+            "error dangling-reference",
+            "'eu-scaler'",
+        ),
+        (
+            JOB.replace("- env:", "- envFrom: [{secretRef: {name: broker}}]\n            env:")
+            + SECRET.replace("broker", "broker-7hgt2m95bk"),
+            "error dangling-reference",
+            "'broker'",
+        ),
+    ],
+    ids=lambda value: "" if "\n" in value else value[:30],
+)
+def test_a_trap_is_named_with_its_remedy(text, expected, words):
+    found = findings(text, Config())
+    assert {f"{each.severity} {each.rule}" for each in found} == {expected}
+    assert words in f"{found[0].problem} {found[0].consequence} {found[0].fix}"
+    assert "hunter2" not in repr(found)
+
+
+def test_sibling_folders_may_be_alternatives(tmp_path):
+    for name, url in {"a": "http://mq", "b": "amqp://mq"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "secret.yaml").write_text(SECRET.replace("http://mq", url))
+        (tmp_path / f"{name}-scaler").mkdir()
+        (tmp_path / f"{name}-scaler/all.yaml").write_text(change("name: scaler", f"name: {name}"))
+    assert report(tmp_path) == ["all.yaml warning two-autoscalers"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from headrace.config import Config
-from headrace.manifests.check import agreement, workloads
+from headrace.manifests.check import agreement, passwords, placement, references, workloads
 from headrace.manifests.check.findings import Finding
 from headrace.manifests.check.hpa import check_hpa, external_metrics
 from headrace.manifests.check.inventory import Inventory
@@ -16,12 +16,12 @@ def check(inventory: Inventory, config: Config) -> list[Finding]:
     """Every finding, in the order of the files."""
     scalers = list(filter(_is_whole, inventory.of_kind("ScaledObject", "HorizontalPodAutoscaler")))
     findings = {
-        *workloads.check_rivals(scalers),
+        *workloads.check_rivals(scalers, inventory),
         *workloads.check_metrics_api(scalers),
-        *workloads.check_targets(scalers, inventory),
+        *references.check_references(inventory),
         *workloads.check_replicas(scalers, inventory),
         *agreement.check_agreement(scalers, inventory, config),
-        *_check_triggers(inventory),
+        *_check_parts(inventory),
     }
     for scaler in scalers:
         is_keda = scaler["kind"].text == "ScaledObject"
@@ -29,20 +29,27 @@ def check(inventory: Inventory, config: Config) -> list[Finding]:
     for scaler in (*scalers, *inventory.of_kind("ScaledJob")):
         if rabbitmq_triggers(scaler) or external_metrics(scaler):
             findings.update(workloads.check_consumer(inventory.target(scaler)))
+            findings.update(passwords.check_pod(inventory.target(scaler)))
     for cluster in inventory.of_kind("RabbitmqCluster"):
         findings.update(workloads.check_cluster(cluster))
     return sorted(findings)
 
 
 def _is_whole(scaler: Node) -> bool:
-    """Neither a kustomize patch, nor the HPA that KEDA made for a ScaledObject."""
+    """Neither a kustomize patch, nor the HPA that KEDA made for a ScaledObject, nor one for KEDA 1."""
     owners = [owner["kind"].text for owner in scaler["metadata"]["ownerReferences"]]
-    return bool(scaler["spec"]["scaleTargetRef"]["name"].text) and "ScaledObject" not in owners
+    has_target = bool(scaler["spec"]["scaleTargetRef"]["name"].text)
+    return has_target and "ScaledObject" not in owners and not placement.is_keda_1(scaler)
 
 
-def _check_triggers(inventory: Inventory) -> Iterator[Finding]:
-    """A patch replaces the list of triggers, so its own are whole."""
-    for scaler in (*inventory.objects, *inventory.patches):
-        if scaler["kind"].text in ("ScaledObject", "ScaledJob"):
-            for trigger in rabbitmq_triggers(scaler):
-                yield from check_trigger(trigger, scaler, inventory)
+def _check_parts(inventory: Inventory) -> Iterator[Finding]:
+    """What can be told from a patch too. A patch replaces the list of triggers, so its own are whole."""
+    for found in (*inventory.objects, *inventory.patches):
+        yield from placement.check_api(found)
+        if found["kind"].text not in ("ScaledObject", "ScaledJob"):
+            continue
+        yield from passwords.check_triggers(found)
+        if not placement.is_keda_1(found):  # whose keys mean other things
+            yield from placement.check_placement(found)
+            for trigger in rabbitmq_triggers(found):
+                yield from check_trigger(trigger, found, inventory)

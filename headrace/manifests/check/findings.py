@@ -8,7 +8,7 @@ from headrace.core.text import shorten, without_passwords
 from headrace.manifests.check.nodes import Node
 
 # Neither a port, as in `https://cdn:443/pkg@1`, nor something to be filled in.
-_URL_PASSWORD = re.compile(r"://[^:/@\s]*:(?!\d+[/,])[^@\s$<{][^@\s]{0,500}@")
+_URL_PASSWORD = re.compile(r"://[^:/@\s]*:(?!\d+[/,])(?!__|#\{|%\w+%@)[^@\s$<{][^@\s]{0,500}@")
 
 
 @dataclass(frozen=True, order=True)

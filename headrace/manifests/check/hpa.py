@@ -1,5 +1,6 @@
 """The traps in a HorizontalPodAutoscaler, and in the `behavior` that KEDA passes on to one."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -13,9 +14,18 @@ def external_metrics(hpa: Node) -> list[Node]:
     return [metric["external"] for metric in hpa["spec"]["metrics"] if metric["external"]]
 
 
+def can_vary(spec: Node) -> bool:
+    """Whether the HPA has more than one count to choose from. The step to zero is KEDA's, not the HPA's."""
+    least, most = (
+        spec["minReplicaCount"] or spec["minReplicas"],
+        spec["maxReplicaCount"] or spec["maxReplicas"],
+    )
+    return most.number(math.inf if most else 100) != max(1, least.number(0))
+
+
 def check_hpa(hpa: Node) -> Iterator[Finding]:
     metrics = external_metrics(hpa)
-    if metrics or hpa["spec"]["behavior"]:
+    if (metrics and can_vary(hpa["spec"])) or hpa["spec"]["behavior"]:
         yield from check_behavior(hpa["spec"]["behavior"], "spec.behavior")
     for metric in metrics:
         if metric["target"]["type"].text == "Value":

@@ -1,10 +1,11 @@
 """The traps in a ScaledObject."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 from headrace.manifests.check.findings import Finding, error, warning
-from headrace.manifests.check.hpa import check_behavior, value_target
+from headrace.manifests.check.hpa import can_vary, check_behavior, value_target
 from headrace.manifests.check.inventory import name
 from headrace.manifests.check.nodes import Node
 from headrace.manifests.check.triggers import mode, rabbitmq_triggers, reaches_zero
@@ -23,7 +24,8 @@ def check_scaled_object(scaler: Node) -> Iterator[Finding]:
     hpa = spec["advanced"]["horizontalPodAutoscalerConfig"]
     yield from _check_name(scaler, MAX_LABEL if hpa["name"] else MAX_NAME)
     yield from _check_counts(spec)
-    yield from check_behavior(hpa["behavior"], "spec.advanced.horizontalPodAutoscalerConfig.behavior")
+    if hpa["behavior"] or (can_vary(spec) and _has_spiky_trigger(spec)):
+        yield from check_behavior(hpa["behavior"], "spec.advanced.horizontalPodAutoscalerConfig.behavior")
     if reaches_zero(scaler):
         yield from _check_modes(scaler)
         yield from _check_activation(scaler)
@@ -31,7 +33,7 @@ def check_scaled_object(scaler: Node) -> Iterator[Finding]:
         yield from _check_unused(scaler)
     triggers = rabbitmq_triggers(scaler)
     for trigger in triggers:
-        if trigger["metricType"].text == "Value" and mode(trigger) in _COUNTING_MODES:
+        if trigger["metricType"].text == "Value" and mode(trigger) in _COUNTING_MODES and can_vary(spec):
             yield value_target(trigger["metricType"])
     if _scales_on_depth_alone(scaler, triggers):
         yield warning(
@@ -41,7 +43,8 @@ def check_scaled_object(scaler: Node) -> Iterator[Finding]:
             "Once the pods keep up, depth is near zero and they are removed, so steady load oscillates.",
             "Add a MessageRate trigger whose value is what one pod handles in a second.",
         )
-    if spec["fallback"] and spec["fallback"]["behavior"].text in ("", "static"):
+    is_below_most = spec["fallback"]["replicas"].number(0) < spec["maxReplicaCount"].number(100)
+    if spec["fallback"] and spec["fallback"]["behavior"].text in ("", "static") and is_below_most:
         yield warning(
             spec["fallback"],
             "static-fallback",
@@ -51,31 +54,44 @@ def check_scaled_object(scaler: Node) -> Iterator[Finding]:
         )
 
 
+def _has_spiky_trigger(spec: Node) -> bool:
+    """A schedule has no spikes, and a patch may add the triggers."""
+    return not spec["triggers"] or any(
+        each["type"].text not in ("cron", "cpu", "memory") for each in spec["triggers"]
+    )
+
+
 def _scales_on_depth_alone(scaler: Node, triggers: list[Node]) -> bool:
-    spec = scaler["spec"]
-    can_vary = spec["maxReplicaCount"].number(100) > max(1, spec["minReplicaCount"].number(0))
+    spec, is_meant = scaler["spec"], scaler["metadata"]["annotations"]["headrace/depth-alone"].is_true
     depths = [trigger for trigger in triggers if mode(trigger) == "QueueLength"]
-    is_deliberate = scaler["metadata"]["annotations"]["headrace/depth-alone"].is_true
-    return can_vary and not is_deliberate and 0 < len(depths) == len(list(spec["triggers"]))
+    return can_vary(spec) and not is_meant and 0 < len(depths) == len(list(spec["triggers"]))
 
 
 def _check_name(scaler: Node, limit: int) -> Iterator[Finding]:
-    if len(name(scaler)) > limit and not scaler["metadata"]["name"].is_placeholder:
-        problem = f"The name has {len(name(scaler))} characters."
-        yield error(scaler["metadata"]["name"], "long-name", problem, _REFUSED, f"Use at most {limit}.")
+    length = len(name(scaler))
+    if length > limit and not scaler["metadata"]["name"].is_placeholder:
+        yield error(
+            scaler["metadata"]["name"],
+            "long-name",
+            f"The name has {length} characters.",
+            _REFUSED if length > MAX_LABEL else "KEDA 2.20 and later refuse it. Earlier versions accept it.",
+            f"Use at most {limit}.",
+        )
 
 
 def _check_counts(spec: Node) -> Iterator[Finding]:
-    least, most, idle = spec["minReplicaCount"], spec["maxReplicaCount"], spec["idleReplicaCount"]
-    if least.number(0) > (most.number(float("inf")) if most else 100):
+    most, idle = spec["maxReplicaCount"], spec["idleReplicaCount"]
+    # KEDA compares with the HPA's minimum, which is 1 where minReplicaCount is set to 0.
+    least = max(1, spec["minReplicaCount"].number(0)) if spec["minReplicaCount"] else 0
+    if least > most.number(math.inf if most else 100):
         problem = "minReplicaCount is above maxReplicaCount, which is 100 unless set."
-        yield error(least, "invalid-counts", problem, _REFUSED, "Raise maxReplicaCount.")
+        yield error(spec["minReplicaCount"], "invalid-counts", problem, _REFUSED, "Raise maxReplicaCount.")
     fix = "Set it to 0 with a minReplicaCount of 1 or more, or remove it."
-    if idle and idle.number(0) >= (least.number(float("inf")) if least else 0):
-        yield error(idle, "invalid-counts", "idleReplicaCount is not below minReplicaCount.", _REFUSED, fix)
-    elif idle.number(0):
-        consequence = "The HPA and KEDA keep undoing each other's count."
+    if idle.number(0):
+        consequence = "KEDA refuses it, or it and the HPA keep undoing each other's count."
         yield error(idle, "invalid-counts", "idleReplicaCount is not 0.", consequence, fix)
+    elif idle and not least:
+        yield error(idle, "invalid-counts", "idleReplicaCount is set without minReplicaCount.", _REFUSED, fix)
 
 
 def _check_modes(scaler: Node) -> Iterator[Finding]:

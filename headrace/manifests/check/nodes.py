@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ MAX_VALUES = 500_000  # in one file, with every alias written out
 
 # Kubernetes reads YAML 1.1, where `on` and `no` are booleans.
 _NOT_TEXT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|true|false|yes|no|on|off|y|n", re.IGNORECASE)
-_PLACEHOLDER = re.compile(r"\$[({\w]|\{\{|^<.*>$")
+_PLACEHOLDER = re.compile(r"\$[({\w]|\{\{|#\{|^<.*>$|^__\w+__$|^%\w+%$")
+_VARIABLE = re.compile(r"\$\{(\w+)[^{}\n]{0,200}\}")
 _SURROGATE = re.compile(r"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)  # JSON escapes an emoji so; YAML cannot
 _CAUSES = {
     "{{": "Render a chart first: helm template CHART | headrace check -",
@@ -76,14 +78,27 @@ def parse(text: str, file: str) -> list[Node]:
     """The documents in `text`."""
     text = _SURROGATE.sub(r"\\ufffd", text)
     try:
-        return _Builder(YAML(typ="safe").parse(text), file).documents()
+        return _documents(text, file)
     except YAMLError as error:
+        with suppress(YAMLError):  # the braces of an unquoted ${NAME} end a value in JSON
+            if _VARIABLE.search(text):
+                return _documents(_VARIABLE.sub(r"$\1", text), file)
         mark = getattr(error, "problem_mark", None)
         place = f"{file}:{mark.line + 1}" if mark else file
         problem = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
         near = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 2]) if mark else ""
         advice = next((f" {advice}" for sign, advice in _CAUSES.items() if sign in near), "")
         raise ConfigError(f"{place}: not valid YAML: {problem}.{advice}") from None
+
+
+def _documents(text: str, file: str) -> list[Node]:
+    """The fast parser refuses `[http://host]` and `{image: app:1}`, which Kubernetes takes."""
+    try:
+        return _Builder(YAML(typ="safe").parse(text), file).documents()
+    except YAMLError as error:
+        if getattr(error, "problem", None) != "found unexpected ':'":
+            raise
+    return _Builder(YAML(typ="safe", pure=True).parse(text), file).documents()
 
 
 class _Builder:

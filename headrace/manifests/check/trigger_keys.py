@@ -15,10 +15,14 @@ MODES = (
     "PublishedToDeliveredRatio",
     "ExpectedQueueConsumptionTime",
 )
-_KEYS = (
+KEYS = (
     *("queueName", "mode", "value", "activationValue", "queueLength", "vhostName", "protocol", "timeout"),
     *("host", "hostFromEnv", "usernameFromEnv", "passwordFromEnv", "unsafeSsl"),
     *("useRegex", "pageSize", "operation", "excludeUnacknowledged"),
+)
+SPEC_KEYS = (
+    *("minReplicaCount", "maxReplicaCount", "idleReplicaCount", "pollingInterval", "cooldownPeriod"),
+    *("initialCooldownPeriod", "fallback", "advanced"),
 )
 _SECRET_KEYS = ("password", "key", "keyPassword", "clientSecret")
 _AUTHENTICATION_KEYS = ("username", "tls", "ca", "cert", *_SECRET_KEYS)
@@ -29,13 +33,17 @@ _OTHER_KEYS = {
         ("apiHost", "includeUnacked"), "That is KEDA 1. Set protocol: http, with the API's URL as the host."
     ),
 }
-_MISPLACED_KEYS = ("authenticationRef", "metricType", "useCachedMetrics")
+_MISPLACED_KEYS = {
+    **dict.fromkeys(("authenticationRef", "metricType", "useCachedMetrics"), "Move it out, beside metadata."),
+    **dict.fromkeys((*SPEC_KEYS, "scalingStrategy"), "Move it to spec, beside triggers."),
+    **{f"{end}Replicas": f"Move it to spec, as {end}ReplicaCount." for end in ("min", "max")},
+}
 NO_SCALER = "KEDA cannot build the scaler, so nothing scales."
 
 
 def check_keys(metadata: Node) -> Iterator[Finding]:
     for key, value in metadata.fields.items():
-        if key not in _KEYS:
+        if key not in KEYS:
             yield _unknown(key, value)
         elif value and not value.is_string and not value.is_placeholder:
             yield error(
@@ -63,10 +71,8 @@ def _unknown(key: str, value: Node) -> Finding:
         )
     problem, ignored = f"A rabbitmq trigger has no setting {quoted(key)}.", "KEDA ignores it without a word."
     if key in _MISPLACED_KEYS:
-        return error(
-            value, "unknown-key", problem, "It has no effect there.", "Move it out, beside metadata."
-        )
-    if key not in _OTHER_KEYS and (nearest := did_you_mean(key[:100], _KEYS).strip()):
+        return error(value, "unknown-key", problem, "It has no effect there.", _MISPLACED_KEYS[key])
+    if key not in _OTHER_KEYS and (nearest := did_you_mean(key[:100], KEYS).strip()):
         return error(value, "unknown-key", problem, ignored, nearest)
     # A key that is like no other may belong to a newer KEDA.
     return warning(value, "unknown-key", problem, ignored, _OTHER_KEYS.get(key, "Remove it."))

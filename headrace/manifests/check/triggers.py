@@ -1,14 +1,19 @@
 """What a `rabbitmq` trigger can see, and how it reaches the broker."""
 
+import re
 from collections.abc import Iterator
 
-from headrace.manifests.check.findings import Finding, error, has_password, quoted, warning
+from headrace.manifests.check.findings import Finding, error, quoted, warning
+from headrace.manifests.check.hpa import can_vary
 from headrace.manifests.check.inventory import Inventory
 from headrace.manifests.check.nodes import Node
 from headrace.manifests.check.parameters import from_authentication, from_environment
 from headrace.manifests.check.trigger_keys import MODES, NO_SCALER, check_keys
 
 _PROTOCOLS = {"amqp": "amqp", "amqps": "amqp", "http": "http", "https": "http"}
+_DEFAULT_VHOST = re.compile(
+    r"https?://[^/]*(/|/.*/|/(.*/)?%2[fF])?"
+)  # the path's last segment names no other
 _USE_HTTP = "Set protocol: http, with the management API's URL as the host."
 
 
@@ -44,6 +49,9 @@ def check_trigger(trigger: Node, scaler: Node, inventory: Inventory) -> Iterator
 
     yield from check_keys(metadata)
     yield from _check_host(trigger, "host" in supplied)
+    if by_host and host.endswith("\n"):
+        fix = "Write it again without one. For base64, use echo -n."
+        yield error(metadata, "invalid-trigger", "The host's URL ends in a line break.", NO_SCALER, fix)
     if by_host and protocol != by_host:
         yield error(
             metadata["protocol"],
@@ -55,9 +63,10 @@ def check_trigger(trigger: Node, scaler: Node, inventory: Inventory) -> Iterator
     if protocol == "amqp":
         yield from _check_amqp(trigger)
     elif protocol == "http":
-        yield from _check_http(metadata, "vhostName" in supplied)
-    # A ScaledJob starts a job per waiting message, so it is right to leave unacked ones out.
-    if scaler["kind"].text == "ScaledObject":
+        yield from _check_http(metadata, host, "vhostName" in supplied)
+    if scaler["kind"].text == "ScaledJob":
+        yield from _check_strategy(trigger, protocol, scaler)
+    elif reaches_zero(scaler) or can_vary(scaler["spec"]):
         yield from _check_unacked(trigger, protocol, scaler)
 
 
@@ -71,14 +80,6 @@ def _check_host(trigger: Node, also_in_secret: bool) -> Iterator[Finding]:
             "host is not a URL." if host else "The trigger has no host, hostFromEnv or authenticationRef.",
             f"Unless a patch fills it in, {NO_SCALER}",
             "Put the management API's URL in a Secret, and refer to it from a TriggerAuthentication.",
-        )
-    if has_password(host.text):
-        yield error(
-            host,
-            "inline-credentials",
-            "host holds a password.",
-            "Anyone who can read the manifest or the object can log in to the broker.",
-            "Move the URL to a Secret, refer to it from a TriggerAuthentication, and change the password.",
         )
     if host and also_in_secret:
         yield warning(
@@ -108,8 +109,8 @@ def _check_amqp(trigger: Node) -> Iterator[Finding]:
         yield error(metadata[key], "needs-http", problem, NO_SCALER, _USE_HTTP)
 
 
-def _check_http(metadata: Node, vhost_in_secret: bool) -> Iterator[Finding]:
-    if not metadata["vhostName"] and not vhost_in_secret:
+def _check_http(metadata: Node, host: str, vhost_in_secret: bool) -> Iterator[Finding]:
+    if not metadata["vhostName"] and not vhost_in_secret and not _DEFAULT_VHOST.fullmatch(host.strip()):
         yield warning(
             metadata,
             "no-vhost",
@@ -145,6 +146,25 @@ def _check_unacked(trigger: Node, protocol: str | None, scaler: Node) -> Iterato
     elif metadata["protocol"].text in ("", "auto") and not protocol and not _implies_http(scaler):
         problem = "The protocol is left to the host. If that is an AMQP URL, only ready messages count."
         yield warning(metadata["protocol"], "blind-to-unacked", problem, consequence, _USE_HTTP)
+
+
+def _check_strategy(trigger: Node, protocol: str | None, job: Node) -> Iterator[Finding]:
+    strategy = job["spec"]["scalingStrategy"]["strategy"]
+    counts_ready = protocol == "amqp" or trigger["metadata"]["excludeUnacknowledged"].is_true
+    is_default = strategy.text in ("", "default") and job["spec"]["jobTargetRef"]
+    if (
+        is_default
+        and counts_ready
+        and mode(trigger) == "QueueLength"
+        and job["spec"]["maxReplicaCount"].number(2) > 1
+    ):
+        yield warning(
+            strategy or job["spec"],
+            "too-few-jobs",
+            "The default scaling strategy subtracts running jobs from a count that already leaves them out.",
+            "While five jobs run, up to five messages wait and no job starts for them.",
+            "Set scalingStrategy.strategy: accurate.",
+        )
 
 
 def _implies_http(scaler: Node) -> bool:

@@ -3,11 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
-from headrace.core.errors import did_you_mean
-from headrace.manifests.check.findings import Finding, error, has_password, quoted, warning
+from headrace.manifests.check.findings import Finding, error, quoted, warning
 from headrace.manifests.check.hpa import external_metrics
 from headrace.manifests.check.inventory import (
     Inventory,
@@ -19,9 +17,8 @@ from headrace.manifests.check.inventory import (
     namespace,
     target_name,
 )
+from headrace.manifests.check.kustomizations import index_in
 from headrace.manifests.check.nodes import Node
-
-_MOST_COMPARED = 100
 
 
 def check_replicas(scalers: list[Node], inventory: Inventory) -> Iterator[Finding]:
@@ -51,45 +48,22 @@ def check_consumer(workload: Node) -> Iterator[Finding]:
                 "That is for load balancers. A consumer keeps taking work, and has less time to drain.",
                 "Remove it, unless the pod also serves requests.",
             )
-        for variable in container["env"]:
-            if variable["value"].text.startswith(("amqp", "http")) and has_password(variable["value"].text):
-                yield error(
-                    variable["value"],
-                    "inline-credentials",
-                    f"{quoted(variable['name'].text)} holds a password.",
-                    "Anyone who can read the manifest or the pod has it.",
-                    "Use valueFrom.secretKeyRef, and change the password.",
-                )
 
 
-def check_rivals(scalers: list[Node]) -> Iterator[Finding]:
+def check_rivals(scalers: list[Node], inventory: Inventory) -> Iterator[Finding]:
     by_target: dict[tuple[str, str], dict[tuple[str, ...], Node]] = defaultdict(dict)
     for scaler in scalers:
         earlier = by_target[target_name(scaler)]
         if first := next((other for other in earlier.values() if _are_rivals(other, scaler)), None):
-            yield (error if _applied_together(first, scaler) else warning)(
+            yield (error if inventory.is_rendered or _applied_together(first, scaler) else warning)(
                 scaler["spec"]["scaleTargetRef"],
                 "two-autoscalers",
                 f"{quoted(target_name(scaler)[1])} is already scaled by {first['kind'].text} "
                 f"{quoted(name(first))} ({first.file}:{first.line}).",
-                "KEDA refuses a second autoscaler on one target, and two plain HPAs both stop working.",
+                "If both are applied, KEDA refuses the second, and two plain HPAs both stop working.",
                 "Keep one, with all the triggers in it.",
             )
         earlier.setdefault((scaler["kind"].text, namespace(scaler), name(scaler)), scaler)
-
-
-def check_targets(scalers: list[Node], inventory: Inventory) -> Iterator[Finding]:
-    """A target may be in other files, so only one that is nearly named like an unscaled workload is noted."""
-    targets = set(map(target_name, scalers))
-    workloads = inventory.of_kind(*{kind for kind, _ in targets})
-    unscaled = [name(each)[:255] for each in workloads if identity(each) not in targets]
-    for scaler in islice((each for each in scalers if not inventory.target(each)), _MOST_COMPARED):
-        wanted = scaler["spec"]["scaleTargetRef"]["name"]
-        if nearest := did_you_mean(wanted.text[:255], unscaled[:_MOST_COMPARED]).strip():
-            problem = f"The target {quoted(wanted.text)} is not in these files."
-            yield warning(
-                wanted, "missing-target", problem, "Unless it is elsewhere, nothing scales.", nearest
-            )
 
 
 def check_metrics_api(scalers: list[Node]) -> Iterator[Finding]:
@@ -127,8 +101,11 @@ def _are_rivals(one: Node, other: Node) -> bool:
 
 
 def _applied_together(one: Node, other: Node) -> bool:
-    """Two overlays of one base are alternatives, and so may be two namespaces of which one is unstated."""
-    if namespace(one) != namespace(other):
-        return one.file == other.file
-    folders = {folder(one), folder(other)}
-    return len(folders) == 1 or not all(any(Path(each).glob("[kK]ustomization*")) for each in folders)
+    """Two folders may be alternatives, and so may two files of which a kustomization picks."""
+    if one.file == other.file:
+        return True
+    return (
+        namespace(one) == namespace(other)
+        and folder(one) == folder(other)
+        and not index_in(Path(folder(one)))
+    )
