@@ -13,6 +13,7 @@ MEASURES = {
         against_peers.drain,
         against_peers.latency,
         against_peers.publishing,
+        against_peers.sync_publishing,
         alone.waiting,
         alone.cores,
         alone.start,

@@ -3,15 +3,17 @@
 import asyncio
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import aio_pika
+import kombu
 import uvloop
 
 from benchmarks.consumers.figures import Figures, print_table
 from benchmarks.consumers.rig import ENVELOPED, Rig
 from benchmarks.consumers.subjects.work import order
-from headrace import Publisher
+from headrace import Publisher, SyncPublisher
 from headrace.local.broker import LocalBroker
 
 EVERYONE = ("headrace", "pika", "aio_pika", "faststream", *ENVELOPED)
@@ -107,3 +109,38 @@ def publishing(broker: LocalBroker, rounds: int) -> None:
             rig.purge()
     rows = [[name, figures.spread(name), figures.ratio(name, "aio_pika")] for name in ways]
     print_table(["Publisher", "msg/s", "Against aio-pika"], rows)
+
+
+def sync_publishing(broker: LocalBroker, rounds: int) -> None:
+    """The same messages from threads that each wait for every confirm, as web views do."""
+    figures, body = Figures(), json.dumps(order()).encode()
+
+    def with_headrace(rig: Rig, threads: int, each: int) -> None:
+        with SyncPublisher(rig.config) as publisher, ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda _: [publisher.publish("q", body) for _ in range(each)], range(threads)))
+
+    def with_kombu(rig: Rig, threads: int, each: int) -> None:
+        def publish(_: int) -> None:
+            # A connection and a producer for each thread: no pool to go through, and nothing to declare.
+            with kombu.Connection(rig.url, transport_options={"confirm_publish": True}) as connection:
+                producer = connection.Producer(auto_declare=False)
+                for number in range(each):
+                    producer.publish(body, "q", delivery_mode=2, mandatory=True, message_id=str(number))
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(publish, range(threads)))
+
+    ways = {"headrace": with_headrace, "kombu": with_kombu}
+    cases = [(threads, name) for threads in (1, 16) for name in ways]
+    with Rig(broker, "headrace") as rig:
+        for threads, name in cases * rounds:
+            start, cpu = time.perf_counter(), time.process_time()
+            ways[name](rig, threads, 1000)
+            figures[threads, name].append(threads * 1000 / (time.perf_counter() - start))
+            figures[threads, name, "cpu"].append((time.process_time() - cpu) * 1000 / threads)
+            rig.purge()
+    rows = [
+        [*case, figures.spread(case), figures.ratio(case, (case[0], "kombu")), figures.spread((*case, "cpu"))]
+        for case in cases
+    ]
+    print_table(["Threads", "Publisher", "msg/s", "Against kombu", "CPU µs"], rows)

@@ -1,6 +1,7 @@
 """A message's properties. Each stays encoded until it is asked for, so a copy keeps it exactly."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Self
 
 from headrace.amqp import table
@@ -36,7 +37,8 @@ class Properties:
     def __init__(self, encoded: bytes = b"") -> None:
         self.fields: dict[str, bytes] = {}
         self.headers: dict[str, bytes] = {}
-        flags = int.from_bytes(encoded[:2])
+        if not (flags := int.from_bytes(encoded[:2])):
+            return
         position = 2
         for name, flag in _FLAGS.items():
             if not flags & flag or position >= len(encoded):
@@ -83,10 +85,15 @@ class Properties:
         if self.headers:
             joined = table.join_table(self.headers)
             fields = fields | {"headers": len(joined).to_bytes(4) + joined}
-        present = [name for name in _ORDER if name in fields]
-        return sum([_FLAGS[name] for name in present]).to_bytes(2) + b"".join(
-            [fields[name] for name in present]
-        )
+        flags, order = _layout(tuple(fields))
+        return flags + b"".join(map(fields.__getitem__, order))
+
+
+@lru_cache(maxsize=256)
+def _layout(fields: tuple[str, ...]) -> tuple[bytes, list[str]]:
+    """The flags that announce these fields, and their order on the wire."""
+    present = [name for name in _ORDER if name in fields]
+    return sum(_FLAGS[name] for name in present).to_bytes(2), present
 
 
 def find_header(encoded: bytes, name: str) -> bytes | None:

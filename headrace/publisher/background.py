@@ -4,12 +4,14 @@ import _thread
 import asyncio
 import os
 import sys
+import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
 
 import uvloop
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process: a fork inherits the loop but not its thread
@@ -17,47 +19,45 @@ _starting: dict[int, Any] = {}
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-def start(work: Coroutine[Any, Any, T]) -> Future[T]:
-    """Run `work` on the background loop, in a copy of the caller's context."""
-    result: Future[T] = Future()
-    finish = finisher(result)
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on the background loop, in a copy of the caller's context, and wait for its result."""
+    loop = _loops.get(os.getpid()) or _start_loop()
+    # A bare lock costs a message far less than a `concurrent.futures.Future` does.
+    ended = threading.Lock()
+    ended.acquire()
+    wake = in_this_thread(ended.release)
+    tasks: list[asyncio.Task[T]] = []
 
     def begin() -> None:
-        task = asyncio.create_task(work)
+        tasks.append(task := loop.create_task(work))
         _tasks.add(task)
-        task.add_done_callback(_tasks.discard)
-        task.add_done_callback(finish)
+        task.add_done_callback(end)
 
-    (_loops.get(os.getpid()) or _start_loop()).call_soon_threadsafe(begin)
-    return result
+    def end(task: asyncio.Task[T]) -> None:
+        _tasks.remove(task)
+        wake()
 
-
-def finisher(result: Future[T]) -> Callable[[asyncio.Future[T]], None]:
-    """A callback for the background loop that passes an outcome to `result`, which this thread waits for."""
-    result.set_running_or_notify_cancel()  # a message cannot be called back
-
-    def finish(done: asyncio.Future[T]) -> None:
-        if error := CancelledError() if done.cancelled() else done.exception():
-            result.set_exception(error)
-        else:
-            result.set_result(done.result())
-
-    return _through_hub(finish) if _under_gevent() else finish
+    loop.call_soon_threadsafe(begin)
+    ended.acquire()
+    return tasks.pop().result()
 
 
-def _through_hub(finish: Callable[[T], None]) -> Callable[[T], None]:
-    """gevent's locks belong to one thread, so the waiting greenlet's own hub has to wake it."""
+def in_this_thread(wake: Callable[P, object]) -> Callable[P, object]:
+    """Make `wake`, which wakes this thread or greenlet, safe to call once from the background loop."""
+    if not _under_gevent():
+        return wake
     import gevent
 
+    # gevent's locks belong to one thread, so the waiting greenlet's own hub has to release them.
     watcher = gevent.get_hub().loop.async_()
-    outcomes: list[T] = []
+    calls: list[Callable[[], object]] = []
 
     def in_hub() -> None:
         watcher.close()
-        finish(outcomes.pop())
+        calls.pop()()
 
-    def signal(outcome: T) -> None:
-        outcomes.append(outcome)
+    def signal(*args: P.args, **kwargs: P.kwargs) -> None:
+        calls.append(partial(wake, *args, **kwargs))
         watcher.send()
 
     watcher.start(in_hub)
@@ -83,7 +83,7 @@ def _start_loop() -> asyncio.AbstractEventLoop:
         )  # it waits through gevent, so what gevent has patched works in it
     pid, started, failure = os.getpid(), new_lock(), []
 
-    def run() -> None:
+    def serve() -> None:
         try:
             loop = _loops[pid] = new_loop()
         except OSError as error:  # no file descriptor is left
@@ -96,7 +96,7 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     with _starting.setdefault(pid, new_lock()):
         if pid not in _loops:
             started.acquire()
-            new_thread(run, ())
+            new_thread(serve, ())
             started.acquire()
     if failure:
         raise failure[0]

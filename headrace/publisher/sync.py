@@ -56,7 +56,7 @@ class SyncPublisher:
             await self._sessions.disconnect()
 
         if background.is_running():
-            background.start(close()).result()
+            background.run(close())
         self._sessions.is_closed = True
 
     def declare(self, queue: str) -> None:
@@ -65,7 +65,7 @@ class SyncPublisher:
         async def declare() -> None:
             await self._sessions.current().declare(queue)
 
-        background.start(declare()).result()
+        background.run(declare())
 
     def publish(
         self,
@@ -95,11 +95,11 @@ class SyncPublisher:
         outgoing = to_queue(self._config, queue, body, id, headers, options)
         _flush_when_a_child_process_ends(os.getpid())
 
-        async def send(finish: Callable[[asyncio.Future[None]], None]) -> None:
+        async def send(finish: Callable[[asyncio.Future[None]], object]) -> None:
             (await self._sessions.current().send(outgoing)).add_done_callback(finish)
 
         outcome = _Outcome(outgoing.id)
-        background.start(send(background.finisher(outcome))).result()
+        background.run(send(background.in_this_thread(outcome.follow)))
         return outcome
 
     def publish_to(
@@ -147,13 +147,13 @@ class SyncPublisher:
         async def request() -> Any:
             return await self._sessions.current().request(outgoing, limit)
 
-        return background.start(request()).result()
+        return background.run(request())
 
     def _store(self, outgoing: Outgoing) -> str:
         async def store() -> None:
             await (await self._sessions.current().send(outgoing))
 
-        background.start(store()).result()
+        background.run(store())
         return outgoing.id
 
 
@@ -164,10 +164,14 @@ class _Outcome(Future[None]):
         super().__init__()
         self._id = id
         self._unseen: BaseException | None = None
+        self.set_running_or_notify_cancel()  # a message cannot be called back
 
-    def set_exception(self, exception: BaseException | None) -> None:
-        self._unseen = exception
-        super().set_exception(exception)
+    def follow(self, confirm: asyncio.Future[None]) -> None:
+        self._unseen = error = confirm.exception()
+        if error:
+            self.set_exception(error)
+        else:
+            self.set_result(None)
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -191,7 +195,7 @@ def _flush_everyone() -> None:
         await asyncio.gather(*(sessions.disconnect() for sessions in list(_everyone)), wait_for_closing())
 
     if background.is_running():
-        background.start(flush()).result()
+        background.run(flush())
 
 
 @cache
