@@ -35,10 +35,16 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
     def end(task: asyncio.Task[T]) -> None:
         _tasks.remove(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio logs it if the caller has left
         wake()
 
     loop.call_soon_threadsafe(begin)
-    ended.acquire()
+    try:
+        ended.acquire()
+    except BaseException:  # Ctrl-C, or a greenlet's timeout
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        raise
     return tasks.pop().result()
 
 
