@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from aiormq import ChannelClosed, spec
 from aiormq.abc import AbstractChannel
 
-from headrace.amqp.errors import Closed
+from headrace.amqp.errors import NOT_FOUND, Closed
 from headrace.amqp.transport import Socket
 from headrace.core.tasks import abandonable
 
@@ -76,6 +76,26 @@ class Channel:
 
     async def declare_exchange(self, name: str, kind: str) -> None:
         await self._call(lambda: self._inner.exchange_declare(name, exchange_type=kind, durable=True))
+
+    async def declare_private_queue(self, name: str, *, max_length: int) -> None:
+        """A transient queue that drops its oldest messages when full, and goes with its consumer."""
+        arguments: dict[str, Any] = {"x-queue-type": "classic", "x-max-length": max_length}
+        await self._call(
+            lambda: self._inner.queue_declare(name, exclusive=True, auto_delete=True, arguments=arguments)
+        )
+
+    async def has_exchange(self, name: str) -> bool:
+        """If it is missing, the broker closes the channel."""
+        try:
+            await self._call(lambda: self._inner.exchange_declare(name, passive=True))
+        except Closed as error:
+            if error.code != NOT_FOUND:
+                raise
+            return False
+        return True
+
+    async def delete_exchange(self, name: str) -> None:
+        await self._call(lambda: self._inner.exchange_delete(name))
 
     async def bind(self, exchange: str, queue: str, routing_key: str) -> None:
         await self._call(lambda: self._inner.queue_bind(queue, exchange, routing_key))

@@ -28,13 +28,13 @@ class Health:
 
     def is_live(self) -> bool:
         """False if only a restart would help."""
-        stalls = filter(None, map(self._stall_of, self._runners))
+        stalls = filter(None, map(self.stall_of, self._runners))
         return not self._is_blocked() and not any(stall.needs_restart for stall in stalls)
 
     def is_ready(self) -> bool:
         """Whether every queue is being consumed, and none is stalled."""
         return bool(self._runners) and all(
-            runner.source.is_consuming and not self._stall_of(runner) for runner in self._runners
+            runner.source.is_consuming and not self.stall_of(runner) for runner in self._runners
         )
 
     async def watch(self, runners: Sequence[QueueRunner]) -> None:
@@ -70,11 +70,11 @@ class Health:
     def _is_blocked(self) -> bool:
         return self._watchdog.lag >= STUCK_AFTER_SECONDS
 
-    def _stall_of(self, runner: QueueRunner) -> Stall | None:
+    def stall_of(self, runner: QueueRunner) -> Stall | None:
         """A blocked loop cannot run `watch`, and full slots should show at once, so these are read here."""
         if self._is_blocked():
             return Stall("loop", "the event loop is blocked", needs_restart=True)
         return overdue_stall(runner.scheduler.activity()) or self._stalls.get(runner.queue)
 
     def _is_so(self, runner: QueueRunner, reason: str) -> bool:
-        return (stall := self._stall_of(runner)) is not None and stall.reason == reason
+        return (stall := self.stall_of(runner)) is not None and stall.reason == reason

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from headrace.amqp.reports import ReportSender
 from headrace.capacity.sizing import Sizing
 from headrace.config import Config
+from headrace.config.topology import topology
 from headrace.consumer.source import Links, RabbitSource
 from headrace.engine.handler import Handler
 from headrace.engine.isolation import IsolationLock
@@ -19,6 +21,7 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.source import Source
 from headrace.telemetry import metrics
 from headrace.telemetry.outage import Outage
+from headrace.worker.reporting import Outlet
 from headrace.worker.stages import JobRunner, traced, with_jobs
 
 if TYPE_CHECKING:
@@ -68,6 +71,12 @@ class QueueRunner:
         self.source: Source = RabbitSource(
             queue, shared.config, sizing.prefetch, shared.links, self.scheduler, shared.outage
         )
+        is_measured = settings.scaling.mode == "measured"
+        self.outlet: Outlet | None = None
+        if is_measured or topology(queue, settings).queues:  # one that declares nothing goes on doing so
+            self.outlet = ReportSender(
+                queue, shared.links.consuming, shared.links.copying, always=is_measured
+            )
         _export(queue, self.scheduler)
 
     async def prepare(self) -> None:

@@ -20,6 +20,7 @@ from headrace.telemetry.watchdog import Watchdog
 from headrace.worker.application import Application
 from headrace.worker.health import Health
 from headrace.worker.queue_runner import QueueRunner, Shared
+from headrace.worker.reporting import Reporter
 from headrace.worker.stages import open_job_runner
 
 log = logging.getLogger("headrace")
@@ -77,9 +78,16 @@ class Runtime:
         for runner in self.runners:
             runner.source.start(background)
         background.start("Watching for stalls", partial(self.health.watch, self.runners))
+        stopping = asyncio.Event()
+        for runner in self.runners:
+            if runner.outlet:
+                stall = partial(self.health.stall_of, runner)
+                reporter = Reporter(runner.queue, runner.scheduler, stall, runner.outlet)
+                background.start(f"{runner.queue}: reporting", partial(reporter.run, stopping))
         try:
             await asyncio.Event().wait()
         finally:
+            stopping.set()
             await self._drain()
 
     async def _drain(self) -> None:

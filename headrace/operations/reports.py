@@ -1,0 +1,91 @@
+"""Reading the fleet's reports: which workers serve a queue, and what each is doing."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from headrace.amqp.link import Link
+from headrace.amqp.reports import receive_reports
+from headrace.capacity.samples import REPORT_SECONDS
+from headrace.config import Config
+from headrace.config.scaling import MAX_REPLICAS
+from headrace.core.errors import BrokerError, HeadraceError
+from headrace.core.tasks import Background
+from headrace.core.timing import Backoff
+from headrace.telemetry.reports import FRESH_SECONDS, Report, ReportsRefused
+
+ROUND_SECONDS = REPORT_SECONDS + 1.5  # for every worker to notice a reader, connect and report
+
+
+class FleetReports:
+    """The latest report of each of one queue's workers. `listen` fills it."""
+
+    def __init__(self, queue: str) -> None:
+        self.queue = queue
+        self.problem: HeadraceError | None = None
+        """Why reports cannot be received now."""
+        self.malformed = 0
+        self._latest: dict[str, tuple[float, Report]] = {}  # in the order of their arrival
+        self._listening_since: float | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has listened for long enough to have heard from every worker that reports."""
+        return self._listening_since is not None and time.monotonic() - self._listening_since >= ROUND_SECONDS
+
+    def reports(self) -> list[Report]:
+        """One for each worker that was heard lately, by name. A draining worker's says `stopping`."""
+        self._forget_stale()
+        return sorted((report for _, report in self._latest.values()), key=lambda report: report.worker)
+
+    def receive(self, data: bytes) -> None:
+        """Freshness is judged by the time of arrival, so the workers' clocks do not matter."""
+        if (report := Report.decode(data)) is None:
+            self.malformed += 1
+            return
+        self._forget_stale()
+        if self._latest.pop(report.instance, None) or len(self._latest) < MAX_REPLICAS:
+            self._latest[report.instance] = time.monotonic(), report
+
+    async def listen(self, link: Link) -> None:
+        """Receive reports until cancelled, through any outage."""
+        backoff = Backoff()
+
+        def on_listening() -> None:
+            backoff.reset()
+            self.problem, self._listening_since = None, self._listening_since or time.monotonic()
+
+        while True:
+            try:
+                await receive_reports(link, self.queue, self.receive, on_listening)
+            except BrokerError as error:
+                self.problem, self._listening_since = error, None
+            await asyncio.sleep(10 if isinstance(self.problem, ReportsRefused) else backoff.next())
+
+    def _forget_stale(self) -> None:
+        oldest_fresh = time.monotonic() - FRESH_SECONDS
+        while self._latest and self._latest[first := next(iter(self._latest))][0] < oldest_fresh:
+            del self._latest[first]
+
+
+@asynccontextmanager
+async def watch_reports(config: Config, queues: Iterable[str]) -> AsyncIterator[dict[str, FleetReports]]:
+    """Each queue's fleet, kept up to date inside the block."""
+    fleets = {queue: FleetReports(queue) for queue in queues}
+    async with Link(config.broker, "reports") as link, Background() as background:
+        for queue, fleet in fleets.items():
+            background.start(f"{queue}: reading reports", partial(fleet.listen, link))
+        yield fleets
+
+
+async def collect_reports(config: Config, queues: Iterable[str]) -> dict[str, list[Report]]:
+    """Listen for one round of reports, which takes a few seconds. Raises if they cannot be read."""
+    async with watch_reports(config, queues) as fleets:
+        for fleet in fleets.values():
+            while not fleet.is_complete:
+                if fleet.problem:
+                    raise fleet.problem
+                await asyncio.sleep(0.05)
+        return {queue: fleet.reports() for queue, fleet in fleets.items()}

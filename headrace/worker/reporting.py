@@ -1,0 +1,130 @@
+"""A worker's reports on one queue. They are made from counts that are kept anyway, so no message pays."""
+
+import asyncio
+import heapq
+import logging
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from headrace.capacity.samples import REPORT_SECONDS
+from headrace.core.errors import HeadraceError
+from headrace.core.text import shorten
+from headrace.engine.scheduler import Scheduler
+from headrace.engine.source import Delivery
+from headrace.engine.stalls import Stall
+from headrace.telemetry import metrics
+from headrace.telemetry.reports import (
+    LONGEST_TEXT,
+    MOST_LISTED,
+    MOST_OF_ANYTHING,
+    Report,
+    ReportsRefused,
+    Running,
+)
+
+log = logging.getLogger("headrace")
+
+_REFUSED_SECONDS = 60.0  # each refusal is a line in the broker's log
+
+
+class Outlet(Protocol):
+    """The way from a worker to whoever reads its reports."""
+
+    async def send(self, report: Callable[[], bytes]) -> None:
+        """Make and send a report, unless nobody wants one. Raises a `HeadraceError` if that fails."""
+
+
+class _Totals(NamedTuple):
+    time: float
+    settled: int
+    calls: int
+    work: float
+    waits: int
+    waited: float
+
+
+class Reporter:
+    """`run` offers a report every `REPORT_SECONDS`. One that cannot be sent is dropped."""
+
+    def __init__(
+        self, queue: str, scheduler: Scheduler, stall: Callable[[], Stall | None], outlet: Outlet
+    ) -> None:
+        self._queue = queue
+        self._scheduler = scheduler
+        self._stall = stall
+        self._outlet = outlet
+        self._worker = shorten(f"{socket.gethostname()}:{os.getpid()}", LONGEST_TEXT)
+        self._instance = uuid.uuid4().hex
+        self._since = self._totals()
+        self._was_refused = False
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        """`stopping` brings one report forward, so that a worker which exits at once is not counted on."""
+        while not stopping.is_set():
+            pause = await self._offer(stopping=False)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), pause)
+        while True:
+            await asyncio.sleep(await self._offer(stopping=True))
+
+    async def _offer(self, *, stopping: bool) -> float:
+        """Returns the seconds until the next."""
+        started = self._totals()
+        try:
+            await self._outlet.send(lambda: self._report(stopping).encode())
+        except ReportsRefused as error:
+            if not self._was_refused:
+                log.info("%s: working on without reports. %s", self._queue, error)
+            self._was_refused = True
+            return _REFUSED_SECONDS
+        except HeadraceError as error:
+            log.debug("%s: a report was not sent: %s", self._queue, error)
+        finally:
+            self._since = max(self._since, started)
+        return REPORT_SECONDS
+
+    def _totals(self) -> _Totals:
+        handled = metrics.HANDLER_SECONDS.labels(self._queue)
+        waits = metrics.WAIT_SECONDS.labels(self._queue)
+        settled = self._scheduler.activity().settled
+        return _Totals(
+            time.monotonic(), settled, sum(handled.counts), handled.sum, sum(waits.counts), waits.sum
+        )
+
+    def _report(self, stopping: bool) -> Report:
+        scheduler, now = self._scheduler, self._totals()
+        new = _Totals._make(after - before for after, before in zip(now, self._since, strict=True))
+        self._since = now
+        # The histograms count a batch once, and are shared in a process, so only their means are used.
+        rate = new.settled / max(new.time, REPORT_SECONDS / 2) if new.calls else 0.0
+        activity, running, stall = scheduler.activity(), scheduler.running_deliveries(), self._stall()
+        oldest = heapq.nsmallest(MOST_LISTED, running, key=lambda delivery: delivery.started_at)
+        return Report(
+            worker=self._worker,
+            instance=self._instance,
+            slots=activity.slots,
+            calls_per_second=rate,
+            work_per_second=rate * new.work / max(1, new.calls),
+            running=len(running),
+            running_seconds=sum(now.time - delivery.started_at for delivery in running),
+            buffered=activity.waiting + activity.postponed,
+            wait_seconds=new.waited / new.waits if new.waits else None,
+            paused=scheduler.is_paused,
+            stopping=stopping,
+            stall=shorten(stall.text, LONGEST_TEXT) if stall else None,
+            oldest=tuple(_running(delivery, now.time) for delivery in oldest),
+        )
+
+
+def _running(delivery: Delivery, now: float) -> Running:
+    message = delivery.message
+    return Running(
+        id=message.id and shorten(message.id, LONGEST_TEXT),
+        age_seconds=round(now - delivery.started_at, 3),
+        attempt=min(message.attempt, MOST_OF_ANYTHING),
+    )
