@@ -27,13 +27,14 @@ from headrace.telemetry import metrics
 log = logging.getLogger("headrace")
 
 _ISOLATE_SECONDS = 5.0
+_EXPIRES_AT = names.EXPIRES_AT.encode()
 _NAMES = {Ack: "ack", Delay: "retry", DeadLetter: "dead_letter", GiveBack: "requeue", Isolate: "isolated"}
 
 
 class QueueDelivery(Delivery):
     """A message that is held unacked on a channel."""
 
-    __slots__ = ("_settlement", "raw")
+    __slots__ = ("_settlement", "expires_at", "raw")
 
     is_suspect = False
 
@@ -41,6 +42,8 @@ class QueueDelivery(Delivery):
         self.message = Message(raw)
         self.raw = raw
         self._settlement = settlement
+        expires = _EXPIRES_AT in raw.properties
+        self.expires_at = names.as_count(raw.header(names.EXPIRES_AT)) / 1000 if expires else 0
 
     @property
     def is_held(self) -> bool:

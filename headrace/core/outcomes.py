@@ -13,7 +13,7 @@ JITTER = 0.1
 class Failure:
     """Why an attempt failed, as plain data that can leave a pool process."""
 
-    reason: Literal["rejected", "invalid", "error", "timeout", "crash", "retry"]
+    reason: Literal["rejected", "invalid", "error", "timeout", "crash", "retry", "expired"]
     error: str
     trace: str = ""
     after: float | None = None

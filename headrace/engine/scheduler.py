@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from headrace.core.message import Message
-from headrace.core.outcomes import Ack, Attempt, GiveBack, Outcome, Postpone, Settled
+from headrace.core.outcomes import Ack, Attempt, DeadLetter, Failure, GiveBack, Outcome, Postpone, Settled
 from headrace.engine.failures import log_failure
 from headrace.engine.isolation import IsolationLock
 from headrace.engine.rate_limit import Limit, Turns
@@ -20,6 +20,7 @@ from headrace.engine.stalls import Activity
 log = logging.getLogger("headrace")
 
 RETURN_SOON = Postpone(1.0, give_back=True)  # the wait keeps a message that comes straight back from spinning
+_EXPIRED = DeadLetter(Failure("expired", "the message expired before the attempt could start"))
 
 
 class Scheduler:
@@ -111,6 +112,8 @@ class Scheduler:
             delivery = self._waiting[0]
             if not delivery.is_held:
                 self._waiting.popleft()
+            elif delivery.expires_at and delivery.expires_at < time.time():
+                self.settle(self._waiting.popleft(), _EXPIRED)
             elif self._overdue and self._repeats_overdue(delivery.message):
                 self._postpone(self._waiting.popleft(), RETURN_SOON)
             elif self._turns is None or self._turns.take():
@@ -245,6 +248,9 @@ class Scheduler:
         is_blocked = len(self._overdue) >= self.concurrency or self._repeats_overdue(delivery.message)
         if self._stopping or self._pauses or is_blocked:
             self.settle(delivery, GiveBack())
+            return
+        if 0 < delivery.expires_at < time.time():
+            self.settle(delivery, _EXPIRED)
             return
         self._start(delivery)
         while task := self._running.get(delivery):

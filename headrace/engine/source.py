@@ -19,6 +19,8 @@ class Delivery(ABC):
     message: Message
     started_at: float
     """When its last attempt started, by `time.monotonic`. The scheduler sets it."""
+    expires_at: float = 0
+    """The Unix time after which no attempt may start, or 0."""
 
     @property
     @abstractmethod
