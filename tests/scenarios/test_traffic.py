@@ -77,6 +77,8 @@ EXPORTS = {
     "splunk": rows("_time,count", "{t:%Y-%m-%dT%H:%M:%S}.000+0000,{count}"),
     "sql count": rows("minute,count", "{time}+00,{count}"),
     "sql count(*)": rows("bucket\tCOUNT(*)", "{time}\t{count}"),
+    "counts with thousands": rows("minute,count", '{time},"{count:,}"'),
+    "json in a fence": f"```json\n{json.dumps(POINTS, indent=1)}\n```",
     "sql count first": rows("n,date_trunc", "{count},{time}"),
     "sql alias": rows("minute,orders", "{time},{count}"),
     "sql total": rows("created,total", "{time},{count}"),

@@ -58,7 +58,7 @@ def plan_build(index: Node, documents: Documents) -> Build:
         if folder in build.kustomizations:
             continue
         build.kustomizations[folder] = current
-        build.patches += patch_files(current)
+        build.patches += filter(os.path.isfile, patch_files(current))
         build.needs_network |= _has_url(current) or _plugins_may_fetch(current, documents)
         for entry in _entries(current, _INCLUDING):
             path = _beside(current, entry.text)

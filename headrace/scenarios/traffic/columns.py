@@ -169,7 +169,7 @@ def _likeliest_time(columns: list[Column], *, has_titles: bool) -> Column | None
 def _could_be_values(column: Column, layout: Layout) -> bool:
     """Any column of numbers but an id, an index, or the time again."""
     if titles.names_value(column.title):
-        return bool(column.cells)
+        return True
     is_index = column.counts_rows and column.at < layout.time[0].at
     is_time_again = column.is_epoch and (titles.names_time(column.title) or column.title == "key")
     return column.is_numeric and not (is_index or is_time_again or titles.names_id(column.title))

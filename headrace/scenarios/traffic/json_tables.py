@@ -16,6 +16,7 @@ from headrace.scenarios.traffic.times import SAMPLE_ROWS
 MAX_JSON_BYTES = 25_000_000
 _MAX_COLUMNS = 200
 _START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"\]]|[\d.]+\s*,\s*[\d.]+\s*[,\]]))')
+_REMARK = re.compile(r"^(?://|#|```).*", re.MULTILINE)
 _UNKNOWN = "is JSON, but holds no series of times. Export a range query, or a list of records with a time."
 
 
@@ -25,7 +26,7 @@ class Series(NamedTuple):
 
 
 def is_json(file: TextFile) -> bool:
-    return bool(_START.match(file.read(1000)))
+    return bool(_START.match(_REMARK.sub("", file.read(1000))))
 
 
 def json_table(file: TextFile) -> Table:
@@ -37,7 +38,7 @@ def json_table(file: TextFile) -> Table:
             raise ConfigError(
                 f"larger than the limit of {MAX_JSON_BYTES:,} bytes for JSON. Export it as CSV."
             )
-        return _document_table(json.loads(text))
+        return _document_table(json.loads(_REMARK.sub("", text)))
     except json.JSONDecodeError as error:
         raise ConfigError(f"line {error.lineno}: not valid JSON: {error.msg}.") from None
     except ConfigError:

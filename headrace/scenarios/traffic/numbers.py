@@ -47,9 +47,9 @@ def is_amount(text: str) -> bool:
     return bool(found and found[1].count(".") + found[1].count(",") < len(found[1]) and _unit(found[2]))
 
 
-def read_amounts(cells: list[Cell], separator: str) -> list[Amount | None]:
-    """`None` for a blank cell."""
-    point = decimal_mark([cell for cell in cells if not is_blank(cell.text)], separator)
+def read_amounts(cells: list[Cell], separator: str, *, are_whole: bool) -> list[Amount | None]:
+    """`None` for a blank cell. Where the numbers `are_whole`, 1,250 can be read in only one way."""
+    point = decimal_mark([cell for cell in cells if not is_blank(cell.text)], separator, are_whole=are_whole)
 
     def amount(cell: Cell) -> Amount:
         number, rest = read_number(cell, point, _NOT_A_RATE)
@@ -73,7 +73,7 @@ def read_number(cell: Cell, point: str, problem: str) -> tuple[float, str]:
         raise cell.error(problem) from None
 
 
-def decimal_mark(cells: list[Cell], separator: str) -> str:
+def decimal_mark(cells: list[Cell], separator: str, *, are_whole: bool = False) -> str:
     numbers = ((cell, _NUMBER.fullmatch(cell.text[:MAX_CELL])) for cell in cells)
     column = [(cell, _SPACING.sub("", found[1])) for cell, found in numbers if found]
     for _, digits in column:
@@ -82,6 +82,8 @@ def decimal_mark(cells: list[Cell], separator: str) -> str:
             return str(marks[-1]) if marks.count(marks[-1]) == 1 else ",."[marks[-1] == ","]
     for cell, digits in column:
         if "," in digits or ("." in digits and separator == ";"):
+            if are_whole:
+                return "." if "," in digits else ","
             raise cell.error("could be a fraction or thousands. Export without thousands separators.")
     return "."
 

@@ -21,6 +21,7 @@ from headrace.scenarios.traffic.samples import TAKE_A_PART, Sample, Scan, scan
 from headrace.scenarios.traffic.spacing import is_scattered, steps_of, usual_step
 from headrace.scenarios.traffic.stretches import Rates
 from headrace.scenarios.traffic.tables import NO_ROWS, Table, text_table
+from headrace.scenarios.traffic.titles import names_count, names_rate
 
 _NAME_THE_ZONE = "Name the zone, as in --timezone Europe/Berlin, or export in UTC."
 _PLAIN_TITLES = (["time", "value"], ["time", "rate"])
@@ -138,7 +139,9 @@ class _Reader:
     def _rates(self, samples: list[Sample], at: int) -> Rates:
         layout, is_dated = self._layout, self._scan.reader.is_dated
         column, times = layout.values[at], [sample.time for sample in samples]
-        amounts = read_amounts([Cell(s.line, s.values[at]) for s in samples], layout.table.separator)
+        cells = [Cell(sample.line, sample.values[at]) for sample in samples]
+        is_count = names_count(column.title) and not names_rate(column.title)
+        amounts = read_amounts(cells, layout.table.separator, are_whole=is_count)
         filled = [amount for amount in amounts if amount]
         meaning = find_meaning(column, layout, filled, is_dated=is_dated)
         self._meanings[str(column)] = str(meaning)

@@ -11,7 +11,7 @@ _PERIOD_AFTER_SLASH = re.compile(rf"[^/]*/\s*([1-9][0-9]{{0,3}})?\s*(?!ms\b){_UN
 _TIME_UNIT = re.compile(rf"(?<![a-z']){_UNIT}")
 _SMALL_UNITS = {r"\b(us|µs|micro\w*)\b": 1e-6, r"\b(ns|nano\w*)\b": 1e-9, r"\bmillis\b": 1e-3}
 _LABELS = re.compile(r"\{[^{}]*\}")
-_TIME = re.compile(r"(time|timestamp|date|datetime|t|ts|ds|dt|elapsed|epoch|(second|minute|hour)s?)\b")
+_TIME = re.compile(r"(time|timestamp|date|datetime|t|ts|ds|dt|elapsed|epoch|(second|minute|hour)s?)\b|.* at$")
 _ARRIVAL = re.compile(r"\b(creat|publish|enqueu|queued|sent|receiv|arriv|insert|submit|pickup)")
 _ID = re.compile(
     r"(.* )?(id|uuid|index|idx|pk|seq|sequence)|unnamed.*|row( ?num\w*)?|line|no\.?|#|table|level 0"
