@@ -161,6 +161,12 @@ def _warnings(config: Config, fleets: list[Fleet], site: Site) -> list[str]:
             for fleet in fleets
             if not fleet.scaling.min_replicas
         ]
+    variables = {name for table in (config.k8s, *(f.settings.k8s for f in fleets)) for name in table.env}
+    warnings += [
+        f"The value of {name} is written into the manifests. If it is secret, move it to env_from."
+        for name in sorted(variables)
+        if re.search(r"(PASSWORD|SECRET|TOKEN|KEY)$", name, re.IGNORECASE)
+    ]
     if not config.metrics.enabled:
         warnings.append("metrics.enabled is false, but the probes need the endpoint: it is on in the pods.")
     return warnings

@@ -19,7 +19,7 @@ CONFIG_HASH = "headrace/config"
 _OBJECT_NAME = r"(?=[^/]{1,253}(/|$))[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
 _LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 # The manifests set these variables, or derive their numbers from what they would change.
-_OUR_VARIABLES = r"HEADRACE_(CONFIG|(POD|QUEUES|METRICS)__.*|(BROKER|REDIS|JOBS)__URL)"
+_OUR_VARIABLES = r"HEADRACE_(CONFIG|(POD|QUEUES|METRICS)__.*|(BROKER|REDIS|JOBS)__(URL|PASSWORD))"
 
 
 def _matching(pattern: str, wanted: str) -> Callable[[str], str]:
@@ -119,7 +119,10 @@ class K8sConfig(Section):
     @classmethod
     def _check_variables(cls, env: dict[str, str]) -> dict[str, str]:
         if taken := [name for name in env if re.fullmatch(_OUR_VARIABLES, name)]:
-            raise ConfigError(f"{taken[0]} would contradict the manifests. Change the config's own key.")
+            raise ConfigError(
+                f"{taken[0]} would contradict the manifests. Change the config's own key, "
+                "or put a credential in the Secret."
+            )
         return env
 
     @field_validator("labels", "annotations")

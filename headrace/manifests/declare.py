@@ -13,15 +13,19 @@ _ATTEMPTS = 10
 _KEEP_SECONDS = 86_400
 
 
-def declare_job(fleets: list[Fleet], setup: PodSetup) -> Object:
-    """A Job cannot be changed, so its name ends in a hash of what it declares and of how it runs."""
+def declare_job(fleets: list[Fleet], setup: PodSetup) -> Object | None:
+    """None if there is nothing to declare.
+
+    A Job cannot be changed, so its name ends in a hash of what it declares and of how it runs.
+    """
     config, queues = setup.config, [fleet.queue for fleet in fleets]
+    if not (declares := [asdict(each) for each in topologies(config, queues).values()]):
+        return None
     args = ["declare", "--wait", "5m"]
     if queues != consumed_queues(config):
         args += [word for queue in queues for word in ("--queue", queue)]
     resources = Because(SMALL, "It runs none of your code.")
     pod = {"restartPolicy": "Never", "containers": [container(setup, "declare", args, resources)]}
-    declares = [asdict(each) for each in topologies(config, queues).values()]
     runs = [setup.shared_settings, config.k8s.model_dump(), repr(pod_template(setup, "", pod))]
     name = f"{setup.site.name}-declare-{digest([declares, runs])[-8:]}"
     template = pod_template(setup, name, pod)

@@ -10,7 +10,7 @@ from headrace.manifests.render import MARK
 
 INDEX, NAME_REFERENCES = "kustomization.yaml", "kustomizeconfig.yaml"
 CHART, VALUES, VALUES_SCHEMA, TEMPLATES = "Chart.yaml", "values.yaml", "values.schema.json", "templates"
-ADAPTER_FILE = "prometheus-adapter.values.yaml"
+ADAPTER_FILE, BROKER_FILE = "prometheus-adapter.values.yaml", "rabbitmq.yaml"
 
 
 def write_files(folder: Path, files: dict[str, str], remove: Iterable[str] = ()) -> None:
@@ -31,7 +31,8 @@ def earlier_files(folder: Path) -> dict[str, str]:
     """The text of each file of the kustomization or chart that Headrace wrote there, if it did."""
     with _explained(folder):
         index = _text(folder / INDEX) if _is_ours(folder / INDEX) else ""
-        names = {INDEX, ADAPTER_FILE, *re.findall(r"^ *- ([a-z0-9-]+\.yaml)$", index, re.MULTILINE)}
+        listed = re.findall(r"^ *- ([a-z0-9-]+\.yaml)$", index, re.MULTILINE)
+        names = {INDEX, ADAPTER_FILE, BROKER_FILE, *listed}
         if _is_ours(folder / CHART):
             templates = (f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*"))
             names |= {CHART, VALUES, VALUES_SCHEMA, *templates}

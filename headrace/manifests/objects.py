@@ -11,6 +11,7 @@ from headrace.config import Config
 from headrace.manifests import hpa, keda, monitoring
 from headrace.manifests.alerts import alert_groups
 from headrace.manifests.declare import declare_job
+from headrace.manifests.folder import BROKER_FILE
 from headrace.manifests.pod_config import PodSetup
 from headrace.manifests.pods import disruption_budget
 from headrace.manifests.rabbitmq import broker_objects
@@ -35,8 +36,9 @@ def object_files(config: Config, fleets: list[Fleet], site: Site) -> list[Object
     shared = [setup.config_map(), *([keda.trigger_authentication(setup)] if uses_keda else [])]
     files = [ObjectFile("config.yaml", shared)]
     if site.rabbitmq:
-        files.append(ObjectFile("rabbitmq.yaml", broker_objects(site, config.broker)))
-    files.append(ObjectFile("declare.yaml", [declare_job(fleets, setup)]))
+        files.append(ObjectFile(BROKER_FILE, broker_objects(site, config.broker)))
+    if job := declare_job(fleets, setup):
+        files.append(ObjectFile("declare.yaml", [job]))
     files += [_fleet_file(fleet, setup) for fleet in fleets]
     if uses_jobs(config):
         relay = [relay_deployment(setup), disruption_budget(site, site.relay_name)]

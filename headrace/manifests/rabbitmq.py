@@ -29,7 +29,7 @@ def broker_objects(site: Site, broker: BrokerConfig) -> list[Object]:
 
 def image_in(files: dict[str, str]) -> str | None:
     """The image of the cluster that these files made, as generated or as edited since."""
-    cluster = re.compile(r"""(?ms)^kind: RabbitmqCluster$.*?^  image: +["']?([^\s"']+)""")
+    cluster = re.compile(r"""(?ms)^kind: RabbitmqCluster$.*?^ +image: +["']?([^\s"']+)""")
     return next((found[1] for text in files.values() if (found := cluster.search(text))), None)
 
 

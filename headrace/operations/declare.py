@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from headrace.amqp.declare import TopologyRefused, count, declare
+from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.amqp.link import Link
 from headrace.bus.copies import store_topology
 from headrace.capacity.fleets import chosen_queues
@@ -41,7 +42,7 @@ def topologies(config: Config, only: Sequence[str] = ()) -> dict[str, Topology]:
     if config.bus.rules and config.bus.queue in wanted:
         stores = [unmatched_queue(config.bus.queue), *map(held_queue, config.bus.targets)]
         wanted |= {name: store_topology(name) for name in stores}
-    return wanted
+    return {queue: needed for queue, needed in wanted.items() if needed != Topology()}
 
 
 async def declare_all(config: Config, only: Sequence[str] = (), *, wait: float = 0) -> Declared:
@@ -67,7 +68,7 @@ async def _declare_each(link: Link, config: Config, wanted: dict[str, Topology])
     declared = Declared()
     for queue, needed in wanted.items():
         settings = config.queues.get(queue)
-        if settings and not settings.declare and await count(link, queue) is None:
+        if settings and not settings.declare and await _is_missing(link, queue):
             missing = f"The queue {queue!r} does not exist. With declare = false, its owner has to create it."
             if settings.bindings:
                 declared.refused[queue] = f"{missing} Until then it cannot be bound."
@@ -80,3 +81,13 @@ async def _declare_each(link: Link, config: Config, wanted: dict[str, Topology])
         else:
             declared.add(needed)
     return declared
+
+
+async def _is_missing(link: Link, queue: str) -> bool:
+    """Newer brokers do not tell a login that has no permission on the queue."""
+    try:
+        return await count(link, queue) is None
+    except Closed as error:
+        if error.code != ACCESS_REFUSED:
+            raise
+        return False

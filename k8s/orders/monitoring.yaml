@@ -106,7 +106,7 @@ spec:
           annotations:
             summary: orders is near its limit of 500,000 messages, where publishes are refused.
             description: Add workers or slow the publishers, and make sure that they keep what is refused.
-        - alert: HeadraceScalerErrors
+        - alert: HeadraceKedaErrors
           # KEDA stops counting errors when its fallback begins. The next alert takes over then.
           expr: max by (scaledObject) (increase(keda_scaled_object_errors_total{scaledObject=~".*shop-orders", exported_namespace="shop"}[5m]) or increase(keda_scaled_object_errors_total{scaledObject=~".*shop-orders", namespace="shop"}[5m])) > 3
           for: 2m
@@ -116,12 +116,12 @@ spec:
           annotations:
             summary: KEDA cannot read orders, so its fleet does not follow the work.
             description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
-        - alert: HeadraceScalerFallback
+        - alert: HeadraceKedaFallback
           # KEDA has no metric for its fallback, but reports the target (2,265) × 5 or more pods as the
           # backlog. This fires when such a reading holds while the broker counts something else.
           expr: |-
-            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"}) >= 11325) % 2265 == 0
-            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"}) != max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} offset 1m or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"} offset 1m)
+            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"}) >= 11325
+              == max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} offset 1m or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"} offset 1m)) % 2265 == 0
             unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"})
               >= on () group_left () min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="orders"})[2m:])
               <= on () group_left () max_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="orders"})[2m:])
@@ -132,7 +132,7 @@ spec:
           annotations:
             summary: 'KEDA is in fallback for orders: it holds a fixed fleet, whatever the backlog.'
             description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
-        - alert: HeadraceScalerMissing
+        - alert: HeadraceKedaMissing
           # Without a reading, either nothing scales or the other alerts on KEDA cannot fire.
           expr: absent(max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-orders", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-orders", namespace="shop", scaler="backlog"}))
           for: 15m
@@ -193,7 +193,7 @@ spec:
           annotations:
             summary: All 10 workers of notifications run, and the backlog asks for more.
             description: Raise the ceiling that `headrace explain` names, if the dependency can take it.
-        - alert: HeadraceScalerErrors
+        - alert: HeadraceKedaErrors
           # KEDA stops counting errors when its fallback begins. The next alert takes over then.
           expr: max by (scaledObject) (increase(keda_scaled_object_errors_total{scaledObject=~".*shop-notifications", exported_namespace="shop"}[5m]) or increase(keda_scaled_object_errors_total{scaledObject=~".*shop-notifications", namespace="shop"}[5m])) > 3
           for: 2m
@@ -203,12 +203,12 @@ spec:
           annotations:
             summary: KEDA cannot read notifications, so its fleet does not follow the work.
             description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
-        - alert: HeadraceScalerFallback
+        - alert: HeadraceKedaFallback
           # KEDA has no metric for its fallback, but reports the target (7,515) × 3 or more pods as the
           # backlog. This fires when such a reading holds while the broker counts something else.
           expr: |-
-            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"}) >= 22545) % 7515 == 0
-            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"}) != max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} offset 1m or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"} offset 1m)
+            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"}) >= 22545
+              == max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} offset 1m or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"} offset 1m)) % 7515 == 0
             unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"})
               >= on () group_left () min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="notifications"})[2m:])
               <= on () group_left () max_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", namespace="shop", vhost="/", queue="notifications"})[2m:])
@@ -219,7 +219,7 @@ spec:
           annotations:
             summary: 'KEDA is in fallback for notifications: it holds a fixed fleet, whatever the backlog.'
             description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
-        - alert: HeadraceScalerMissing
+        - alert: HeadraceKedaMissing
           # Without a reading, either nothing scales or the other alerts on KEDA cannot fire.
           expr: absent(max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*shop-notifications", exported_namespace="shop", scaler="backlog"} or keda_scaler_metrics_value{scaledObject=~".*shop-notifications", namespace="shop", scaler="backlog"}))
           for: 15m

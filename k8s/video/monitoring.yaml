@@ -96,7 +96,7 @@ spec:
           annotations:
             summary: All 20 workers of video run, and the backlog asks for more.
             description: Raise the ceiling that `headrace explain` names, if the dependency can take it.
-        - alert: HeadraceScalerErrors
+        - alert: HeadraceKedaErrors
           # KEDA stops counting errors when its fallback begins. The next alert takes over then.
           expr: max by (scaledObject) (increase(keda_scaled_object_errors_total{scaledObject=~".*studio-video"}[5m])) > 3
           for: 2m
@@ -106,12 +106,12 @@ spec:
           annotations:
             summary: KEDA cannot read video, so its fleet does not follow the work.
             description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
-        - alert: HeadraceScalerFallback
+        - alert: HeadraceKedaFallback
           # KEDA has no metric for its fallback, but reports the target (5) × 5 or more pods as the backlog.
           # This fires when such a reading holds while the broker counts something else.
           expr: |-
-            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"}) >= 25) % 5 == 0
-            unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"}) != max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"} offset 1m)
+            (max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"}) >= 25
+              == max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"} offset 1m)) % 5 == 0
             unless max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"})
               >= on () group_left () min_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="video"})[2m:])
               <= on () group_left () max_over_time(max({__name__=~"rabbitmq_(detailed_)?queue_messages", vhost="/", queue="video"})[2m:])
@@ -122,7 +122,7 @@ spec:
           annotations:
             summary: 'KEDA is in fallback for video: it holds a fixed fleet, whatever the backlog.'
             description: '`kubectl describe scaledobject` gives the error. Check management-url, and that the queue exists.'
-        - alert: HeadraceScalerMissing
+        - alert: HeadraceKedaMissing
           # Without a reading, either nothing scales or the other alerts on KEDA cannot fire.
           expr: absent(max by (scaledObject) (keda_scaler_metrics_value{scaledObject=~".*studio-video", scaler="backlog"}))
           for: 15m

@@ -38,7 +38,7 @@ async def test_errors_and_then_the_fallback_alert_and_hide_kedas_figures(vhost, 
     scaling = f"target_backlog = {TARGET}\nfallback_replicas = {FALLBACK_PODS}"
     toml = f'[broker]\nurl = "{vhost.url}"\n[queues.orders.scaling]\n{scaling}'
     group = only(generate(tmp_path, toml, "--namespace", "shop"), "PrometheusRule")["spec"]["groups"][0]
-    group["rules"] = [rule for rule in group["rules"] if rule["alert"].startswith("HeadraceScaler")]
+    group["rules"] = [rule for rule in group["rules"] if rule["alert"].startswith("HeadraceKeda")]
     rules = hurried(to_yaml([{"groups": [group]}]))
     backlog = 3 * TARGET  # a true reading that looks like a made-up one
     await fill(vhost.config(), "orders", range(backlog))
@@ -67,14 +67,14 @@ async def test_errors_and_then_the_fallback_alert_and_hide_kedas_figures(vhost, 
         until(lambda: len(prometheus.ever(f"keda_scaler_metrics_value == {backlog}")) > 20)
         assert (prometheus.fired(calm_since), now(in_fallback), now(error_rate)) == (set(), [0], [0])
 
-        until(lambda: errors.inc() or firing() == {"HeadraceScalerErrors"})
+        until(lambda: errors.inc() or firing() == {"HeadraceKedaErrors"})
         assert now(sees) == []
 
         reading.set(TARGET * FALLBACK_PODS)
-        until(lambda: firing() == {"HeadraceScalerFallback"} and now(error_rate) == [0])
+        until(lambda: firing() == {"HeadraceKedaFallback"} and now(error_rate) == [0])
         assert (now(sees), now(in_fallback)) == ([], [1])
 
         reading.set(backlog)
         until(lambda: now(sees) == [backlog] and not firing())
         forget()
-        until(lambda: firing() == {"HeadraceScalerMissing"})
+        until(lambda: firing() == {"HeadraceKedaMissing"})

@@ -96,6 +96,17 @@ def test_a_name_prefix_and_a_generated_secret_keep_kedas_references_whole(tmp_pa
     assert ("ConfigMap", login["configMapTargetRef"][0]["name"]) in found
 
 
+def test_the_manuals_replacement_keeps_the_brokers_name_under_a_prefix(tmp_path):
+    generate(tmp_path, "[queues.orders]", "--rabbitmq")
+    snippet = re.search(r"(?s)```yaml\n(replacements:.*?)```", (ROOT / "docs/deployment.md").read_text())[1]
+    (tmp_path / "eu").mkdir()
+    (tmp_path / "eu/kustomization.yaml").write_text(f"namePrefix: eu-\nresources: [../out]\n{snippet}")
+    found = by_kind_and_name(tool("kustomize", "build", tmp_path / "eu"))
+    assert ("RabbitmqCluster", "headrace-rabbitmq") in found
+    login = found["TriggerAuthentication", "eu-headrace"]["spec"]["secretTargetRef"]
+    assert {each["name"] for each in login} == {"headrace-rabbitmq-default-user"}
+
+
 def test_the_production_overlay_mounts_its_volume_and_passes_the_checker():
     text = tool("kustomize", "build", ROOT / "k8s/production")
     found = by_kind_and_name(text)

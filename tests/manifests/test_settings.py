@@ -148,6 +148,12 @@ def test_keda_takes_over_an_earlier_hpa_and_the_way_back_names_what_to_delete(tm
         assert scaler["spec"]["advanced"]["horizontalPodAutoscalerConfig"]["name"] == "headrace-orders"
 
 
+def test_a_variable_that_looks_secret_gets_a_warning(tmp_path):
+    (tmp_path / "headrace.toml").write_text(f'{ORDERS}[k8s]\nimage = "a"\nenv = {{ API_TOKEN = "x" }}')
+    result = run("k8s", "--output", tmp_path / "out", "--config", tmp_path / "headrace.toml", QUIET)
+    assert "The value of API_TOKEN is written into the manifests" in result.stderr
+
+
 def test_a_new_cluster_gets_4_3_and_an_earlier_one_keeps_its_version_until_told(tmp_path):
     def image(*flags):
         return only(generate(tmp_path, ORDERS, QUIET, "--rabbitmq", *flags), "RabbitmqCluster")["spec"][
@@ -157,6 +163,7 @@ def test_a_new_cluster_gets_4_3_and_an_earlier_one_keeps_its_version_until_told(
     assert image() == "rabbitmq:4.3-management"
     file = tmp_path / "out/rabbitmq.yaml"
     file.write_text(file.read_text().replace("4.3", "4.2"), newline="\r\n")
+    (tmp_path / "out/kustomization.yaml").unlink()
     assert image() == "rabbitmq:4.2-management"
     generate(tmp_path, ORDERS, "--rabbitmq", "--helm")
     assert image() == "rabbitmq:4.2-management"

@@ -30,7 +30,7 @@ async def test_a_refused_queue_is_named_and_does_not_stop_the_others(vhost):
     queues = {
         "capped": PLAIN | {"max_length": 5},
         "unbound": PLAIN | {"declare": False, "bindings": [{"exchange": "amq.topic"}]},
-        "theirs": PLAIN | {"declare": False},
+        "theirs": {"declare": False, "retry_delays": ["1s"]},
         "fine": PLAIN,
     }
     declared = await declare_all(vhost.config(queues=queues), wait=600)

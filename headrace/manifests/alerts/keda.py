@@ -14,7 +14,7 @@ def keda_alerts(fleet: Fleet, scaled_object: str, scope: Scope) -> Iterator[Aler
     readings = scope.keda(KEDA_READING, scaled_object, scaler="backlog")
     errors = " or ".join(f"increase({series}[5m])" for series in scope.keda(KEDA_ERRORS, scaled_object))
     yield Alert(
-        "HeadraceScalerErrors",
+        "HeadraceKedaErrors",
         "warning",
         f"max by (scaledObject) ({errors}) > {FAILED_READINGS}",
         2,
@@ -24,7 +24,7 @@ def keda_alerts(fleet: Fleet, scaled_object: str, scope: Scope) -> Iterator[Aler
     )
     yield _fallback(fleet, readings, scope)
     yield Alert(
-        "HeadraceScalerMissing",
+        "HeadraceKedaMissing",
         "warning",
         f"absent({_reading(readings)})",
         15,
@@ -43,10 +43,10 @@ def _fallback(fleet: Fleet, readings: list[str], scope: Scope) -> Alert:
     target, pods = fleet.scaling.depth_target, fleet.scaling.fallback_replicas
     depth = f"max({scope.broker('rabbitmq_queue_messages', fleet.queue)})[2m:]"
     return Alert(
-        "HeadraceScalerFallback",
+        "HeadraceKedaFallback",
         "critical",
-        f"({reading} >= {pods * target}) % {target} == 0\n"
-        f"unless {reading} != {_reading(readings, ' offset 1m')}\n"
+        f"({reading} >= {pods * target}\n"
+        f"  == {_reading(readings, ' offset 1m')}) % {target} == 0\n"
         f"unless {reading}\n"
         f"  >= on () group_left () min_over_time({depth})\n"
         f"  <= on () group_left () max_over_time({depth})",

@@ -22,7 +22,7 @@ _READINGS = " or ".join(keda(KEDA_READING))
 _ERROR_RATES = " or ".join(f"rate({series}[$__rate_interval])" for series in keda(KEDA_ERRORS))
 _KEDA_ERRORS = f"max by (scaledObject) ({_ERROR_RATES})"
 _IN_FALLBACK = (
-    '(max by (scaledObject) (ALERTS{alertname="HeadraceScalerFallback"}) '
+    '(max by (scaledObject) (ALERTS{alertname="HeadraceKedaFallback"}) '
     f"and on (scaledObject) ({_READINGS}))"
 )
 
@@ -112,7 +112,7 @@ SCALING = (
         "KEDA errors and fallback",
         "short",
         "Failed readings a second, during which the fleet holds its size. KEDA stops counting them when "
-        "its fallback begins, and the fallback's line, from the alert HeadraceScalerFallback, is then 1.",
+        "its fallback begins, and the fallback's line, from the alert HeadraceKedaFallback, is then 1.",
         {
             "{{scaledObject}} errors": _KEDA_ERRORS,
             "{{scaledObject}} in fallback": f"{_IN_FALLBACK} or 0 * max by (scaledObject) ({_READINGS})",
