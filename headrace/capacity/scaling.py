@@ -76,10 +76,10 @@ class Scaling:
         }
 
 
-def planned_pod(config: Config, queue: str | None = None) -> Resources:
-    """The queue's pod, completed with defaults: the cgroup here says nothing about a pod elsewhere."""
+def planned_pod(config: Config, *queues: str) -> Resources:
+    """The pod of these queues, completed with defaults: the cgroup here says nothing about one elsewhere."""
     default = "the default; set it in [pod]"
-    return stated_over(Resources(DEFAULT_CPUS, DEFAULT_MEMORY, default, default), config, queue)
+    return stated_over(Resources(DEFAULT_CPUS, DEFAULT_MEMORY, default, default), config, *queues)
 
 
 def derive_scaling(name: str, queue: QueueConfig, sizing: Sizing, cpus: float) -> Scaling:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from headrace.capacity.cgroup import Resources, resources
 from headrace.config import Config
 from headrace.config.problems import dotted
+from headrace.config.process import PodConfig
 from headrace.config.queue import QueueConfig
 from headrace.core.units import format_duration
 from headrace.prefetch_calc.formula import Prefetch, calculate, memory_budget, share_budget
@@ -26,20 +27,25 @@ class Sizing:
 
 
 def pod_resources(config: Config, queues: Iterable[str] = ()) -> Resources:
-    """The pod of a worker that serves `queues`, completed from the cgroup.
-
-    Their own pod size applies if they all have the same. Otherwise the worker is sized by `[pod]`.
-    """
-    by_pod = {config.pod_of(queue): queue for queue in queues}
-    queue = next(iter(by_pod.values())) if len(by_pod) == 1 else None
-    return stated_over(resources(config.pod.cpus, config.pod.memory, given_by="[pod]"), config, queue)
+    """The pod of a worker that serves `queues`, completed from the cgroup."""
+    return stated_over(resources(config.pod.cpus, config.pod.memory, given_by="[pod]"), config, *queues)
 
 
-def stated_over(pod: Resources, config: Config, queue: str | None) -> Resources:
-    """`pod`, with what `[pod]` states put over it, and then what the queue's own table states."""
+def stated_pod(config: Config, *queues: str) -> PodConfig:
+    """`[queues.NAME.pod]` over `[pod]`, if that comes to the same for all these queues. Otherwise `[pod]`."""
+    own = (config.queue(queue).pod for queue in queues)
+    sizes = {(pod.cpus or config.pod.cpus, pod.memory or config.pod.memory) for pod in own}
+    if len(sizes) != 1:
+        return config.pod
+    cpus, memory = sizes.pop()
+    return config.pod.model_copy(update={"cpus": cpus, "memory": memory})
+
+
+def stated_over(pod: Resources, config: Config, *queues: str) -> Resources:
+    """`pod`, with what the config states for a worker of these queues put over it."""
     tables = {"[pod]": config.pod}
-    if queue is not None:
-        tables[f"[{dotted(('queues', queue, 'pod'))}]"] = config.queue(queue).pod
+    if queues and stated_pod(config, *queues) != config.pod:
+        tables[f"[{dotted(('queues', queues[0], 'pod'))}]"] = config.queue(queues[0]).pod
     for source, stated in tables.items():
         if stated.cpus:
             pod = replace(pod, cpus=stated.cpus, cpus_source=source)

@@ -56,11 +56,6 @@ class Config(Section):
         """The settings of a queue: the defaults, if it has no table."""
         return self.queues.get(check_queue_name(name)) or QueueConfig()
 
-    def pod_of(self, queue: str) -> PodConfig:
-        """The size of a pod that serves only this queue: `[queues.NAME.pod]` over `[pod]`."""
-        own = self.queue(queue).pod
-        return self.pod.model_copy(update={key: value for key, value in own if value is not None})
-
     @model_validator(mode="after")
     def _check_relations(self) -> Self:
         if found := list(self._conflicts()):

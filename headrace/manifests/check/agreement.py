@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from headrace.capacity.fleets import consumed_queues
 from headrace.capacity.scaling import planned_pod
-from headrace.capacity.sizing import size_queues
+from headrace.capacity.sizing import size_queues, stated_pod
 from headrace.config import Config
 from headrace.config.topology import topology
 from headrace.core.errors import ConfigError, did_you_mean
@@ -78,7 +78,7 @@ def _check_workload(workload: Node, watched_queues: list[str], config: Config) -
         yield from _check_grace(grace, queues, config)
         # `headrace k8s` writes the defaults into the pods' config. Otherwise they read their cgroup.
         generated = workload["metadata"]["labels"][MANAGER_LABEL].text == MANAGER
-        pod = planned_pod(config, queues[0]) if generated else config.pod_of(queues[0])
+        pod = planned_pod(config, *queues) if generated else stated_pod(config, *queues)
         differences = [list(_check_limits(each, pod.cpus, pod.memory)) for each in candidates]
         # Where no command tells the worker from a sidecar, it is the one that differs least.
         yield from min(

@@ -26,6 +26,7 @@ _NOT_FOUND = "KEDA does not find it, so nothing scales."
 _TEACH_KUSTOMIZE = (
     "List this field under nameReference, in a file that the kustomization's `configurations` names."
 )
+_KEEP_CLUSTER = "Give the RabbitmqCluster its name back, with an entry under the overlay's `replacements`."
 _MOST_COMPARED = 100
 
 
@@ -153,7 +154,8 @@ def _check_missing(
     other_kind = next((kind for kind in _AUTHENTICATIONS if (kind, reference.name) in names), None)
     if renamed := next((each for each in candidates if _is_renamed(reference, each)), None):
         problem = f"{missing}. It seems to have been renamed {quoted(renamed)}."
-        yield error(reference.at, "dangling-reference", problem, _NOT_FOUND, _TEACH_KUSTOMIZE)
+        fix = _KEEP_CLUSTER if reference.name.endswith(_CLUSTER_USER) else _TEACH_KUSTOMIZE
+        yield error(reference.at, "dangling-reference", problem, _NOT_FOUND, fix)
     elif other_kind and reference.kind in _AUTHENTICATIONS:
         yield _dangling(reference, f"{missing}, but a {other_kind} is.", f"Set kind: {other_kind}.")
     elif reference.kind != "Service" and (fix := _nearest(reference.name, unused)):
