@@ -185,6 +185,7 @@ PLAIN_JOB = JOB.replace("{strategy: accurate}", "{}")
         "kind: ScaledObject\nspec: {scaleTargetRef: {name: w}, triggers: [{type: cron}]}",
         '{"kind": "ScaledObject", "spec": {"maxReplicaCount": ${MAX:-5}}}',
         change("image: shop:1", "args: [http://mq:80, {a: b:1}]"),
+        change("image: shop:1", "env: [{name: RABBITMQ_PASSWORD, value: 'vault:secret/mq#password'}]"),
         WITH_SCALER,
         change(
             "name: scaler", "name: scaler\nannotations: {headrace/depth-alone: 'true'}", WITH_SCALER

@@ -97,7 +97,16 @@ EXPORTS = {
     "sql server": rows("minute,count\n------,-----", "{time}.0000000,{count}", "\n(4 rows affected)"),
     "oracle": rows("MINUTE,CNT", "{t:%d-%b-%y %H:%M:%S},{count}"),
     "bigquery": rows("minute,f0_", "{time}.000000 UTC,{count}"),
-    "uniq -c": rows("count time", "   {count} {t:%Y-%m-%dT%H:%M}"),
+    "titles in a comment": rows("# time,count", "{time},{count}"),
+    "an index titled #": rows("#,time,count", "{n},{time},{count}"),
+    "a unit after a name with a slash": rows("Time,prod/orders (msg/min)", "{time},{count}"),
+    "a name that starts with count": rows("Time,count-service", "{time},{rate}"),
+    "sql alias that ends in total": rows("minute,orders_total", "{time},{count}"),
+    "uniq -c of an access log": rows("", "   {count} [{t:%d/%b/%Y:%H:%M}"),
+    "datadog's second api": json.dumps(
+        {"series": [{"group_tags": []}], "times": [t * 1000 for t, _ in POINTS], "values": [RATES]}
+    ),
+    "uniq -c": rows("", "   {count} {t:%Y-%m-%dT%H:%M}"),
     "pandas index": rows(",ds,rate", "{n},{time},{rate}"),
     "pandas index read back": rows("Unnamed: 0,when,orders", "{n}0,{epoch},{rate}"),
     "pandas index and seconds": rows(",seconds,orders", "{n},{t:%M}e0,{rate}").replace("seconds", "minutes"),
@@ -119,7 +128,7 @@ EXPORTS = {
         "Id,m1\nStatusCode,Complete\nLabel,NumberOfMessagesSent", "{t:%Y/%m/%d %X},{count}"
     ),
     "cloudwatch text": rows("PublishRate", "DATAPOINTS\t{rate}.0\t{iso}\tCount/Second"),
-    "promtool": rows("", "{rate} {epoch}"),
+    "promtool": rows("", "{rate} @[{epoch}]"),
     "spaces": rows("", "{epoch} {rate}"),
     "spaces and dates": rows("", "{time} {rate}"),
     "three digits without titles": rows("", "{time},{rate}").replace(",50", ",50.0"),
@@ -215,6 +224,8 @@ EVENTS = {
     "syslog": ("", "{t:%b}  4 {t:%X} host app[12]: placed {n}"),
     "logfmt": ("", 'level=info ts={iso} msg="placed" took={rate}'),
     "json log": ("", '{{"level": "info", "ts": {epoch}.5, "size": {count}, "http": {{"status": 200}}}}'),
+    "log with epochs": ("", "[{epoch}] order placed"),
+    "log with times of day": ("", "{t:%X} GET /orders 200"),
     "id and time": ("id,created_at", "10{n}7,{time}"),
     "id without titles": ("", "{n},{time}"),
     "a table of orders": (
@@ -241,6 +252,25 @@ def test_values_settles_what_a_plain_file_holds(saved, values, total):
     reading = saved(rows("time,value", "{time},{rate}"), values=values)
     assert reading.scenario.total == pytest.approx(total)
     assert any("--values count" in warning for warning in reading.warnings) == (values is None)
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "seconds"),
+    [
+        ("created_at,quantity", "{time},{rate}", range(0, 84, 7)),
+        ("time,order", "{time},{n}", range(0, 84, 7)),
+        ("OrderID,time", "{rate},{time}", range(0, 120, 10)),
+        ("time,customer", "{time},{rate}", (0, 0, 1, 1, 1, 2, 3, 3, 4, 5, 5, 6)),
+        ("time,status,bytes", "{time},200,{rate}", (0, 0, 1, 1, 1, 2, 3, 3, 4, 5, 5, 6)),
+    ],
+)
+def test_a_number_that_describes_an_event_is_no_rate(saved, header, line, seconds):
+    assert saved(rows(header, line, seconds=seconds)).scenario.total == 12
+
+
+def test_a_series_that_begins_late_is_found(saved):
+    text = "Time,orders\n" + "".join(f"{EPOCH + 60 * n},{'' if n < 300 else 1}\n" for n in range(310))
+    assert saved(text).scenario.total == 600
 
 
 def test_values_outranks_a_title(saved):

@@ -10,6 +10,7 @@ from headrace.manifests.check.nodes import Node
 
 _URL = re.compile(r"\b(?:amqps?|https?)://\S+")
 _BROKER_PASSWORD = re.compile(r"(RABBIT|AMQP|BROKER|MQ)\w*?_(PASS|PASSWORD|PASSWD|PWD)$", re.IGNORECASE)
+_IN_A_STORE = re.compile(r"^(vault|ssm|arn|gcp|aws\w*):|^\w+://|^/|@azurekeyvault")  # an injector fills it in
 _TEMPLATE_LINE = re.compile(r"\s*(host):")
 _EXPOSED = "Anyone who can read the manifest or the object has it."
 _USE_A_SECRET = "Move the URL to a Secret, refer to it from a TriggerAuthentication, and change the password."
@@ -21,7 +22,9 @@ def check_pod(workload: Node) -> Iterator[Finding]:
         for variable in container["env"]:
             value = variable["value"]
             is_password = _BROKER_PASSWORD.search(variable["name"].text[-100:]) and not value.is_placeholder
-            if _holds_password(value.text) or (is_password and value.text):
+            if _holds_password(value.text) or (
+                is_password and value.text and not _IN_A_STORE.search(value.text)
+            ):
                 yield _written(
                     value,
                     quoted(variable["name"].text),

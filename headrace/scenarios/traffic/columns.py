@@ -1,86 +1,21 @@
-"""Which columns of a table hold the time and the values, and whether each row is one message."""
+"""Which columns of a table hold the time, the values and the labels of series."""
 
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice
 
 from headrace.core.errors import ConfigError, did_you_mean
 from headrace.scenarios.traffic import titles
-from headrace.scenarios.traffic.dates import is_date
-from headrace.scenarios.traffic.numbers import Cell, is_amount, is_blank
+from headrace.scenarios.traffic.events import AS_EVENTS, are_events
+from headrace.scenarios.traffic.layout import Column, Layout
+from headrace.scenarios.traffic.numbers import is_blank
 from headrace.scenarios.traffic.request import EVERY_SERIES, Request
-from headrace.scenarios.traffic.spacing import is_sampled, is_scattered
-from headrace.scenarios.traffic.tables import NO_ROWS, Row, Table, cell_at
-from headrace.scenarios.traffic.times import TimeReader, is_clock, is_epoch, is_time, time_reader
+from headrace.scenarios.traffic.tables import MAX_ROWS, NO_ROWS, Table, cell_at
+from headrace.scenarios.traffic.times import SAMPLE_ROWS, is_clock, is_time
 
-AS_EVENTS = "If each row is one message, use --values events."
-
-
-@dataclass(frozen=True)
-class Column:
-    """A column's place, its title, and its cells that are not blank among the first rows."""
-
-    at: int
-    title: str
-    cells: list[str]
-
-    def __str__(self) -> str:
-        return f"{self.title!r:.100}" if self.title else f"column {self.at + 1}"
-
-    @property
-    def is_dated(self) -> bool:
-        return 2 * sum(map(is_date, self.cells)) > len(self.cells)
-
-    @property
-    def is_epoch(self) -> bool:
-        return bool(self.cells) and all(map(is_epoch, self.cells))
-
-    @property
-    def is_numeric(self) -> bool:
-        return 2 * sum(is_amount(cell.lstrip("-")) for cell in self.cells) >= max(1, len(self.cells))
-
-    @property
-    def counts_rows(self) -> bool:
-        numbers = [int(cell) for cell in self.cells if cell.isdecimal() and len(cell) < 20]
-        return len(numbers) == len(self.cells) and {b - a for a, b in pairwise(numbers)} in ({1}, {-1})
-
-
-@dataclass
-class Layout:
-    """The part that each column plays. With no `values`, each row is one message."""
-
-    table: Table
-    request: Request
-    time: list[Column]  # one column, or a date and its time of day
-    values: list[Column] = field(default_factory=list)
-    labels: list[Column] = field(default_factory=list)  # those that can tell one series from another
-    series: list[str] = field(default_factory=list)  # the labels of the rows to keep
-    warnings: list[str] = field(default_factory=list)
-
-    def time_cell(self, row: Row) -> Cell:
-        line, cells = row
-        text = cell_at(cells, self.time[0].at)
-        if len(self.time) > 1:
-            clock = ":".join(cell_at(cells, column.at).zfill(2) for column in self.time[1:])
-            text = f"{text} {clock}" if ":" in clock else f"{text} {clock}:00"
-        return Cell(line, text)
-
-    def time_reader(self) -> TimeReader:
-        def column() -> Iterator[Cell]:
-            return map(self.time_cell, self.table.rows())
-
-        title, zone = self.time[0].title, self.request.timezone
-        return time_reader(column, title, self.table.separator, zone, is_log=not self.values)
+_FEW_CELLS = 20
 
 
 def find_layout(table: Table, request: Request) -> Layout:
-    width = min(len(table.titles), max((len(cells) for _, cells in table.sample), default=0))
-    columns = [
-        Column(at, title, [text for _, cells in table.sample if not is_blank(text := cell_at(cells, at))])
-        for at, title in enumerate(table.titles[:width])
-    ]
+    columns = _columns(table)
     if len(table.sample) < 2:
         raise ConfigError(NO_ROWS)
     layout = Layout(table, request, _time_columns(columns, table, request.time_column))
@@ -110,6 +45,21 @@ def find_layout(table: Table, request: Request) -> Layout:
 
 def no_such_column(name: str, known: list[str]) -> ConfigError:
     return ConfigError(f"has no column {name!r}.{did_you_mean(name, known)} It has {known!r:.300}.")
+
+
+def _columns(table: Table) -> list[Column]:
+    """A series can begin late, so a column that is blank in the first rows is followed further down."""
+    width = min(len(table.titles), max((len(cells) for _, cells in table.sample), default=0))
+    columns = [
+        Column(at, title, [text for _, cells in table.sample if not is_blank(text := cell_at(cells, at))])
+        for at, title in enumerate(table.titles[:width])
+    ]
+    if blank := [column for column in columns if column.title and not column.cells][:_FEW_CELLS]:
+        for _, cells in islice(table.rows(), SAMPLE_ROWS, MAX_ROWS):
+            for column in blank:
+                if len(column.cells) < _FEW_CELLS and not is_blank(text := cell_at(cells, column.at)):
+                    column.cells.append(text)
+    return columns
 
 
 def _named(name: str, columns: list[Column]) -> Column | None:
@@ -175,16 +125,22 @@ def _could_be_values(column: Column, layout: Layout) -> bool:
     return column.is_numeric and not (is_index or is_time_again or titles.names_id(column.title))
 
 
+def _may_describe_a_message(column: Column, layout: Layout) -> bool:
+    """As a size does, or a number that counts the rows up beside their dates."""
+    is_serial = column.counts_rows and len(column.cells) > 5 and layout.time[0].is_dated
+    return titles.names_measure(column.title) or (is_serial and not titles.names_traffic(column.title))
+
+
 def _value_columns(layout: Layout, others: list[Column]) -> list[Column]:
     table, request = layout.table, layout.request
     if table.value_at is not None:
         return [column for column in others if column.at == table.value_at]
     numeric = [column for column in others if _could_be_values(column, layout)]
-    plain = [column for column in numeric if not titles.names_measure(column.title)]
+    plain = [column for column in numeric if not _may_describe_a_message(column, layout)]
     chosen = [column for column in plain if titles.names_value(column.title)] or plain
     if EVERY_SERIES in request.columns and chosen:
         return chosen
-    if not request.values and _are_events(layout, chosen, numeric, others):
+    if not request.values and are_events(layout, chosen, numeric, others):
         return []
     known = [column.title or column.at + 1 for column in chosen or others]
     if layout.series and len(chosen) != 1:
@@ -199,47 +155,3 @@ def _value_columns(layout: Layout, others: list[Column]) -> list[Column]:
             f"or add them up with --column {EVERY_SERIES}. {AS_EVENTS}"
         )
     return chosen
-
-
-def _are_events(layout: Layout, chosen: list[Column], numeric: list[Column], others: list[Column]) -> bool:
-    says = (titles.names_value, titles.names_rate, titles.names_count)
-    if any(test(column.title) for column in chosen for test in says):
-        return False
-    reader, times = layout.time_reader(), []
-    for row in layout.table.sample:
-        with suppress(ConfigError):
-            times.append(reader.read(layout.time_cell(row)))
-    if not numeric:
-        unread = [c for c in others if not titles.names_id(c.title) and not c.counts_rows]
-        if not (reader.is_dated or others or any(layout.table.titles) or is_clock(layout.time[0].cells[0])):
-            raise ConfigError(f"{NO_ROWS} If each number is the time of one message, use --values events.")
-        if is_sampled(times) and (unread or layout.table.is_log):
-            layout.warnings.append(
-                "The rows are evenly spaced, but hold no column of numbers to read as values."
-            )
-        return True
-    if not chosen:
-        return not is_sampled(times)
-    if _has_milliseconds(layout, chosen[0]):
-        is_log = not is_sampled(times) or any(cell.startswith("0") for cell in chosen[0].cells)
-        if is_log:
-            layout.warnings.append(
-                "The three digits after the comma were read as milliseconds. "
-                "If they are values, use --values."
-            )
-        return is_log
-    if reader.is_dated and is_scattered(times) and not any("/" in cell for cell in chosen[0].cells):
-        layout.warnings.append(
-            f"The times come at no fixed step, so each row was read as one message. If {chosen[0]} holds "
-            "rates or counts, use --values."
-        )
-        return True
-    return False
-
-
-def _has_milliseconds(layout: Layout, column: Column) -> bool:
-    """Python's logging writes 09:00:00,220, which also reads as a time and a value."""
-    table, time = layout.table, layout.time[0]
-    follows_seconds = column.at == time.at + 1 and re.search(r":\d\d:\d\d$", time.cells[0])
-    is_bare = table.separator == "," and not any(table.titles)
-    return bool(is_bare and follows_seconds and all(re.fullmatch(r"\d{3}", cell) for cell in column.cells))

@@ -100,6 +100,9 @@ def _series_in(part: dict[str, Any]) -> Iterator[Series]:
     elif "pointlist" in part:  # Datadog
         labels = {"query": part.get("expression") or part.get("metric"), "scope": part.get("scope")}
         yield Series(labels, part["pointlist"])
+    elif "times" in part and "series" in part:  # Datadog's second API
+        for series, values in zip(part["series"], part["values"], strict=True):
+            yield Series({"scope": ",".join(series["group_tags"])}, zip(part["times"], values, strict=True))
     elif "datapoints" in part:  # Graphite
         yield Series({"query": part.get("target")}, (point[::-1] for point in part["datapoints"]))
     elif "fields" in part.get("schema", ()) and isinstance(part.get("data"), dict):  # Grafana

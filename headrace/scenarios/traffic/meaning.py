@@ -8,7 +8,7 @@ from typing import NamedTuple
 from headrace.core.errors import ConfigError
 from headrace.core.units import format_duration, parse_duration
 from headrace.scenarios.traffic import titles
-from headrace.scenarios.traffic.columns import Column, Layout
+from headrace.scenarios.traffic.layout import Column, Layout
 from headrace.scenarios.traffic.numbers import Amount
 
 _DESCRIBING = ("query", "expression", "metric", "metric name", "name", "field", "unit", "statistic")
@@ -41,26 +41,27 @@ def find_meaning(column: Column, layout: Layout, amounts: list[Amount], *, is_da
     stated = next(filter(None, map(_stated, names)), None)
     if kind := layout.request.values:
         return stated if stated and stated.kind == kind else Meaning(kind)
-    if periods := {amount.period for amount in amounts if amount.period}:
-        return (
-            stated
-            if stated and stated.kind == "rate"
-            else Meaning("rate", min(periods) if all(a.period or not a.number for a in amounts) else 1)
-        )
+    if any(amount.period for amount in amounts) and not (stated and stated.kind == "rate"):
+        periods = {amount.period or 1 for amount in amounts if amount.number}
+        return Meaning("rate", periods.pop() if len(periods) == 1 else 1)
     if stated:
         return stated
     numbers = [amount.number for amount in amounts]
     name = " ".join(map(titles.without_labels, names))
-    if _COUNTER.search(name):
+    is_grouped = _is_grouped(column, layout, is_dated)
+    if _COUNTER.search(name) and not (is_grouped and numbers != sorted(numbers)):
         return _counter(column, numbers)
     if any(_LEVEL.search(titles.words(each)) for each in names):
         return Meaning("rate", doubt=f"{column} may be a queue's depth, but was read as arrivals per second.")
-    return _guess(
-        column,
-        names,
-        numbers,
-        is_bucketed=is_dated and bool(_BUCKET.match(titles.words(layout.time[-1].title))),
-    )
+    return _guess(column, names, numbers, is_grouped=is_grouped)
+
+
+def _is_grouped(column: Column, layout: Layout, is_dated: bool) -> bool:
+    """Whether the rows look like those of SQL's GROUP BY, or of `uniq -c`."""
+    time = layout.time[-1]
+    if not any(layout.table.titles):
+        return layout.table.separator == " " and column.at < time.at and not time.is_epoch
+    return is_dated and bool(_BUCKET.match(titles.words(time.title))) and not titles.names_value(column.title)
 
 
 def _descriptions(layout: Layout) -> list[str]:
@@ -102,7 +103,7 @@ def _counter(column: Column, numbers: list[float]) -> Meaning:
     return Meaning("total")
 
 
-def _guess(column: Column, names: list[str], numbers: list[float], *, is_bucketed: bool) -> Meaning:
+def _guess(column: Column, names: list[str], numbers: list[float], *, is_grouped: bool) -> Meaning:
     changes = [later - earlier for earlier, later in pairwise(numbers)]
     only_rises = min(changes, default=0) >= 0 and sum(change > 0 for change in changes) >= _FEWEST_RISES
     is_whole = not any(number % 1 for number in numbers)
@@ -117,7 +118,7 @@ def _guess(column: Column, names: list[str], numbers: list[float], *, is_buckete
         return Meaning(
             "total", doubt=f"{unsaid} a running total. If not, use --values count or --values rate."
         )
-    if is_whole and (is_sum or (is_bucketed and not titles.names_value(column.title))):
+    if is_whole and (is_sum or is_grouped):
         return Meaning(
             "count", doubt=f"{unsaid} a count per row. For messages per second, use --values rate.{as_total}"
         )

@@ -10,8 +10,9 @@ from headrace.core.errors import ConfigError
 from headrace.core.units import format_duration, format_rate
 from headrace.scenarios.model import MAX_DAYS, Scenario, Stretch
 from headrace.scenarios.traffic import stretches
-from headrace.scenarios.traffic.columns import AS_EVENTS, find_layout
+from headrace.scenarios.traffic.columns import find_layout
 from headrace.scenarios.traffic.dates import may_be_clock_change
+from headrace.scenarios.traffic.events import AS_EVENTS
 from headrace.scenarios.traffic.json_tables import is_json, json_table
 from headrace.scenarios.traffic.lines import opened
 from headrace.scenarios.traffic.meaning import find_meaning

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from headrace.core.errors import ConfigError
 from headrace.scenarios.model import MAX_DAYS
-from headrace.scenarios.traffic.columns import Layout, no_such_column
+from headrace.scenarios.traffic.columns import no_such_column
 from headrace.scenarios.traffic.dates import may_be_clock_change
+from headrace.scenarios.traffic.layout import Layout
 from headrace.scenarios.traffic.request import NO_DATES
 from headrace.scenarios.traffic.tables import MAX_ROWS, NO_ROWS, TOO_MANY_ROWS, cell_at, is_footer
 

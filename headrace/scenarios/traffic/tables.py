@@ -23,6 +23,7 @@ _SEARCHED = 500  # how far into a log's line its time can be
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|#+$)")  # but not a spreadsheet's #DIV/0!
 _RULE = re.compile(r"[-+|=:\s\u2500-\u257f]*$")
 _WORD = re.compile(rf"{STAMP.pattern}|\S+(?: (?:[AP]M|\S*/\w+)(?<!\d)(?!\S))?", re.I)
+_BRACKETS = re.compile(r'"|@?\[|\]')
 _SUMMARY = re.compile(r"((grand )?(total|sum|average|mean)s?|all|null):?", re.I)
 _SQL_TYPE = re.compile(r"u?int(32|64|128)|double|varchar")
 _ROW_COUNT = re.compile(r"\W*\d+ rows?\b|(Freq|Name|Length|dtype|Time): ")
@@ -71,6 +72,9 @@ def text_table(file: TextFile) -> Table:
         raise ConfigError(NO_ROWS)
     header = rows[skipped - 1][1] if titles else None
     width = max((len(cells) for _, cells in rows[skipped : skipped + 2]), default=0)
+    titles = titles or _commented_titles(
+        head[: rows[skipped][0] - 1] if rows[skipped:] else [], separator, width
+    )
     if separator == _SPACES and len(titles) == width - 1:  # pandas prints no title over its index
         titles = ["", *titles]
 
@@ -106,7 +110,7 @@ def _is_comment(cells: list[str]) -> bool:
 
 def _words(line: str) -> list[str]:
     """A date stays with its time, and a number with its unit."""
-    return [found[0] for found in _WORD.finditer(line.replace('"', ""))]
+    return [found[0] for found in _WORD.finditer(_BRACKETS.sub("", line))]
 
 
 def _evenness(lines: list[str], separator: str) -> int:
@@ -153,6 +157,15 @@ def _header(head: list[list[str]]) -> tuple[list[str], int | None]:
     if not any(map(is_time, units := head[skipped])):
         return [f"{title} {cell_at(units, at)}".strip() for at, title in enumerate(titles)], skipped + 1
     return titles, skipped
+
+
+def _commented_titles(above: list[str], separator: str, width: int) -> list[str]:
+    """Some programs write the titles as a comment, and some title their index #."""
+    last = above[-1] if above else ""
+    for _, cells in _rows([last.lstrip("# ")] if last.startswith("#") else [], separator):
+        if len(cells) == width and any(map(names_time, cells)):
+            return cells
+    return []
 
 
 def _is_log(lines: list[str], rows: list[list[str]], separator: str, *, has_titles: bool) -> bool:

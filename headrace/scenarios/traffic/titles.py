@@ -7,14 +7,17 @@ from headrace.core.units import parse_duration
 _UNIT = r"(ms|s|m|h|msec|(?:millisecond|sec|second|min|minute|hr|hour|day)s?)\b"
 _PERIOD_IN_WORDS = re.compile(rf"(?:\bper\b|\b[rqt]p)\s*([1-9][0-9]{{0,3}})?\s*{_UNIT}")
 # After a slash the unit must end the name, since prod/ms-orders and /api/day are no rates.
-_PERIOD_AFTER_SLASH = re.compile(rf"[^/]*/\s*([1-9][0-9]{{0,3}})?\s*(?!ms\b){_UNIT}\.?(?:$|[\s)\]])")
+_PERIOD_AFTER_SLASH = re.compile(
+    rf"(?:^|[\s(\[])[^/\s]*/\s*([1-9][0-9]{{0,3}})?\s*(?!ms\b){_UNIT}\.?(?:$|[\s)\]])"
+)
 _TIME_UNIT = re.compile(rf"(?<![a-z']){_UNIT}")
 _SMALL_UNITS = {r"\b(us|µs|micro\w*)\b": 1e-6, r"\b(ns|nano\w*)\b": 1e-9, r"\bmillis\b": 1e-3}
 _LABELS = re.compile(r"\{[^{}]*\}")
 _TIME = re.compile(r"(time|timestamp|date|datetime|t|ts|ds|dt|elapsed|epoch|(second|minute|hour)s?)\b|.* at$")
 _ARRIVAL = re.compile(r"\b(creat|publish|enqueu|queued|sent|receiv|arriv|insert|submit|pickup)")
 _ID = re.compile(
-    r"(.* )?(id|uuid|index|idx|pk|seq|sequence)|unnamed.*|row( ?num\w*)?|line|no\.?|#|table|level 0"
+    r"(.* )?((order|user|message|msg|request|customer|event|job|task|trace|uu)?id|index|idx|pk|seq|sequence)"
+    r"|unnamed.*|row( ?num\w*)?|line|no\.?|#|table|level 0"
 )
 _MEASURE = re.compile(
     r"(.* )?(duration|latency|elapsed|time|ms|bytes|size|length|status|code|amount|price|tokens|port|pid"
@@ -36,7 +39,7 @@ def words(title: str) -> str:
 
 def period(title: str) -> float | None:
     """The seconds in `orders per minute`, `orders/5m` or `rps`."""
-    found = _PERIOD_IN_WORDS.search(words(title)) or _PERIOD_AFTER_SLASH.match(without_labels(title).lower())
+    found = _PERIOD_IN_WORDS.search(words(title)) or _PERIOD_AFTER_SLASH.search(without_labels(title).lower())
     return parse_duration(f"{found[1] or 1}{found[2]}") if found else None
 
 
@@ -71,7 +74,15 @@ def names_rate(title: str) -> bool:
 def names_count(title: str) -> bool:
     text = re.sub(r"[^a-z]+", " ", words(title)).strip()
     counted = "count|counts|cnt|hits|views|pageviews|difference|anzahl"
-    return bool(re.fullmatch(rf"({counted}|n|num|number)( .*)?|.* ({counted})", text))
+    is_name = bool(re.match(r"\w+-", title))  # such as count-service
+    return bool(
+        re.fullmatch(rf"(.* )?({counted})", text)
+        or (re.match(rf"({counted}|n|num|number)\b", text) and not is_name)
+    )
+
+
+def names_traffic(title: str) -> bool:
+    return names_value(title) or names_rate(title) or names_count(title)
 
 
 def names_value(title: str) -> bool:
