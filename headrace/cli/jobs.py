@@ -181,10 +181,11 @@ def retry(id: str, config_path: Path | None, as_json: bool) -> None:
 
 @command.command("cancel")
 @click.argument("id")
+@click.option("--running", is_flag=True, help="If the job is active, tell its worker to stop it.")
 @config_option
 @json_option
-def cancel(id: str, config_path: Path | None, as_json: bool) -> None:
-    """Keep a waiting, delayed or failed job from running. An active one cannot be stopped.
+def cancel(id: str, running: bool, config_path: Path | None, as_json: bool) -> None:
+    """Keep a job from running. An active one is refused, unless --running is given.
 
     \b
     Example:
@@ -193,7 +194,7 @@ def cancel(id: str, config_path: Path | None, as_json: bool) -> None:
     from headrace import jobs
 
     with _connected(config_path) as connection:
-        echo_job(jobs.cancel(connection, id), as_json)
+        echo_job(jobs.cancel(connection, id, running=running), as_json)
 
 
 @contextmanager

@@ -99,3 +99,11 @@ class JobsConfig(Section):
         if seconds < 1:
             raise ConfigError("must be at least 1s.")
         return seconds
+
+
+def missing_url(queue: str) -> ConfigError:
+    """It is no error of the config itself, since manifests are made without the secrets."""
+    return ConfigError(
+        f'Queue {queue!r} has source = "postgres". Set jobs.url (HEADRACE_JOBS__URL) to that database, '
+        "as in postgresql://user:password@host:5432/database."
+    )

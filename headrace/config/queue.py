@@ -15,6 +15,11 @@ from headrace.core.workloads import DEFAULT_MESSAGE_SIZE, DEFAULT_POOL, PROTOCOL
 
 MAX_RETRIES = 100
 _MAX_DELAY = 30 * 86_400
+_BROKER_ONLY = {
+    "single_active_consumer": "Give the jobs a concurrency_key instead.",
+    "max_length": "Remove one.",
+    "bindings": "Remove one.",
+}
 
 
 class Binding(Section):
@@ -34,6 +39,9 @@ class PauseConfig(Section):
 
 
 class QueueConfig(Section):
+    source: Annotated[Literal["rabbitmq", "postgres"], AnyCase] = "rabbitmq"
+    """Where workers get their work. With `postgres` they claim jobs straight from the table, and the queue
+    needs no broker and no relay."""
     workload: Annotated[Workload, AnyCase] = "io"
     """What the handler waits for. It picks the prefetch rule; with `cpu`, a plain `def` handler runs in
     a process pool."""
@@ -104,7 +112,7 @@ class QueueConfig(Section):
 
     @model_validator(mode="after")
     def _check_relations(self) -> Self:
-        if problems := [*self._size_conflicts(), *self._pattern_conflicts()]:
+        if problems := [*self._size_conflicts(), *self._pattern_conflicts(), *self._source_conflicts()]:
             raise ConfigError("\n".join(problems))
         return self
 
@@ -124,6 +132,12 @@ class QueueConfig(Section):
                 f"concurrency ({self.concurrency}) is more than prefetch ({self.prefetch}), so some "
                 "handlers would never get a message. Raise prefetch or leave it out."
             )
+
+    def _source_conflicts(self) -> Iterator[str]:
+        if self.source == "postgres":
+            for key, remedy in _BROKER_ONLY.items():
+                if getattr(self, key):
+                    yield f'{key} needs a broker, so it cannot go with source = "postgres". {remedy}'
 
     def _pattern_conflicts(self) -> Iterator[str]:
         if (self.max_process_messages or self.max_process_memory) and self.workload != "cpu":

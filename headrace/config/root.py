@@ -70,7 +70,7 @@ class Config(Section):
                 yield f"{table}.fleet_rate_limit needs redis.url, where the workers share their count."
             if queue.declare and is_companion(name):
                 yield f"{table} comes with another queue. Rename it, or set declare = false."
-            if queue.longest_hold >= self.broker.consumer_timeout:
+            if queue.source == "rabbitmq" and queue.longest_hold >= self.broker.consumer_timeout:
                 yield (
                     f"{table}: a message can be held for {format_duration(queue.longest_hold)}, but the "
                     f"broker takes it back after {format_duration(self.broker.consumer_timeout)}. Lower "

@@ -56,6 +56,8 @@ def has_suspect_queue(settings: QueueConfig) -> bool:
 
 def topology(queue: str, settings: QueueConfig) -> Topology:
     """Everything to declare for `queue`. For an adopted queue, only what its settings need."""
+    if settings.source == "postgres":
+        return Topology()
     if settings.declare and is_companion(queue):
         raise ConfigError(
             f"{queue!r} is the name of a queue that comes with another. Set declare = false for it."

@@ -28,7 +28,6 @@ log = logging.getLogger("headrace")
 
 _ISOLATE_SECONDS = 5.0
 _EXPIRES_AT = names.EXPIRES_AT.encode()
-_NAMES = {Ack: "ack", Delay: "retry", DeadLetter: "dead_letter", GiveBack: "requeue", Isolate: "isolated"}
 
 
 class QueueDelivery(Delivery):
@@ -72,7 +71,9 @@ class Settlement:
         self._settings = settings
         self._copier = copier
         self._losses = losses
-        self._counters = {kind: metrics.MESSAGES.labels(queue, name) for kind, name in _NAMES.items()}
+        self._counters = {
+            kind: metrics.MESSAGES.labels(queue, name) for kind, name in metrics.SETTLED.items()
+        }
         self._acked = self._counters[Ack]
         self._stale = metrics.MESSAGES.labels(queue, "stale")
 

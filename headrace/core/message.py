@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from pydantic_core import from_json
 
 from headrace.core import headers as names
+from headrace.core.running_job import RunningJob
 from headrace.core.text import printable
 from headrace.core.verdicts import InvalidBody
 
@@ -40,7 +41,9 @@ class Envelope(Protocol):
 class Message:
     """A read-only view of one message. A worker makes it and passes it to the handler."""
 
-    __slots__ = ("__weakref__", "_attempt", "_envelope")
+    __slots__ = ("__weakref__", "_attempt", "_envelope", "_job")
+
+    _job: RunningJob | None  # set only on a job's message
 
     def __init__(self, envelope: Envelope, attempt: int = 0) -> None:
         self._envelope = envelope
@@ -150,6 +153,15 @@ def envelope_of(message: Message) -> Envelope:
 def set_attempt(message: Message, attempt: int) -> None:
     """Number the next attempt, where that is not counted in a header: in a job's row, or in the worker."""
     message._attempt = attempt  # noqa: SLF001
+
+
+def running_job(message: Message) -> RunningJob | None:
+    """The attempt at a job that this message stands for; None for a plain message."""
+    return getattr(message, "_job", None)
+
+
+def attach_job(message: Message, job: RunningJob) -> None:
+    message._job = job  # noqa: SLF001
 
 
 def label(message: Message) -> str:

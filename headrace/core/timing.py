@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -67,6 +68,13 @@ class Deadlines(Generic[K]):
                 return
             del self._due[key]
             self._on_expiry(key)
+
+
+async def wait_for(event: asyncio.Event, seconds: float) -> None:
+    """Return when `event` is set, or else after `seconds`."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def now_ms() -> int:

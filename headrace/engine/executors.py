@@ -51,6 +51,10 @@ class Executor(ABC):
     async def call(self, message: Message) -> object:
         """The handler's return value, a `LostResult` or a `Failure`."""
 
+    def interrupt(self, message: Message) -> bool:
+        """End this message's call early, as its timeout would. False if there is none that can be ended."""
+        return False
+
     def close(self) -> None:
         self._closed = True
 
@@ -92,6 +96,13 @@ class LoopExecutor(Executor):
         while task.cancelling():
             task.uncancel()
         return result if in_time else self._timed_out
+
+    def interrupt(self, message: Message) -> bool:
+        for task, running in self._calls.items():
+            if running is message and self._deadlines.discard(task):
+                self._cancel(task)
+                return True
+        return False
 
     def _cancel(self, task: asyncio.Task[Any], cancels: int = 0) -> None:
         if self._closed or (message := self._calls.get(task)) is None:

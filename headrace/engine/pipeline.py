@@ -6,10 +6,11 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakSet
 
 from headrace.config.queue import QueueConfig
 from headrace.core.message import Message, envelope_of, label
-from headrace.core.outcomes import ACK, Ack, Attempt, Failure, Outcome, decide
+from headrace.core.outcomes import ACK, Ack, Attempt, DeadLetter, Failure, Outcome, decide
 from headrace.core.timing import Throttle
 from headrace.engine.executors import Executor, LoopExecutor, LostResult
 from headrace.engine.handler import Handler
@@ -46,6 +47,7 @@ class Pipeline:
         self._wait_seconds = metrics.WAIT_SECONDS.labels(queue)
         self._failures = {reason: metrics.FAILURES.labels(queue, reason) for reason in metrics.REASONS}
         self._lost_results = Throttle()
+        self._interrupted: WeakSet[Message] = WeakSet()
         self.attempt: Attempt = self._call_handler
         for stage in stages:
             self.attempt = stage(self.attempt)
@@ -57,6 +59,11 @@ class Pipeline:
             keep_slot(message, work, self._failed(message, failure) if failure else None)
 
         await self._executor.start(on_overrun)
+
+    def interrupt(self, message: Message) -> None:
+        """End this message's handler early, if that can be done. Its attempt then fails for good."""
+        if self._executor.interrupt(message):
+            self._interrupted.add(message)
 
     def close(self) -> None:
         self._executor.close()
@@ -78,6 +85,9 @@ class Pipeline:
         return Ack(result)
 
     def _failed(self, message: Message, failure: Failure) -> Outcome:
+        if message in self._interrupted:
+            self._interrupted.remove(message)
+            return DeadLetter(Failure("rejected", "it was interrupted"))
         self._failures[failure.reason].inc()
         return decide(failure, message.attempt, self._delays, random.random())
 

@@ -41,6 +41,7 @@ class ProcessExecutor(Executor):
     def __init__(self, handler: Handler, settings: QueueConfig, concurrency: int) -> None:
         super().__init__(handler, settings, concurrency)
         self._children: list[_Child] = []
+        self._calls: dict[Message, _Child] = {}
         self._idle: asyncio.Queue[_Child] = asyncio.Queue()
         self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="headrace-pool")
 
@@ -70,6 +71,11 @@ class ProcessExecutor(Executor):
             else:
                 self._idle.put_nowait(child)
 
+    def interrupt(self, message: Message) -> bool:
+        if child := self._calls.get(message):
+            child.kill()
+        return child is not None
+
     def close(self) -> None:
         super().close()
         for child in self._children:
@@ -80,9 +86,11 @@ class ProcessExecutor(Executor):
         if not child.is_alive and not await self._in_thread(child.revive):
             return Failure("crash", "the pool process could not be started")
         answer = self._in_thread(lambda: child.call(message))
+        self._calls[message] = child
         try:
             await asyncio.wait([answer], timeout=self._settings.timeout)
         finally:
+            del self._calls[message]
             if is_late := not answer.done():
                 child.kill()
         result = await answer  # at once after a kill, which ends the thread's wait

@@ -6,6 +6,7 @@ with needs_extra("postgres", "headrace.jobs"):
     from headrace.jobs.client import cancel, get, list_jobs, retry, wait
     from headrace.jobs.effects import once
     from headrace.jobs.enqueueing import enqueue, enqueue_many
+    from headrace.jobs.handling import parent_results, report_progress
     from headrace.jobs.job import Job, JobError
     from headrace.jobs.new_job import NewJob
     from headrace.jobs.schema import migrate
@@ -21,6 +22,8 @@ __all__ = [
     "list_jobs",
     "migrate",
     "once",
+    "parent_results",
+    "report_progress",
     "retry",
     "wait",
 ]

@@ -46,10 +46,15 @@ class Database:
         self.purpose = purpose
         self.failures = 0
         self._settings = settings
-        self._conninfo = _conninfo(settings, purpose)
+        self.conninfo = _conninfo(settings, purpose)
         self._timeout = timeout
         self._connection: psycopg.AsyncConnection[Row] | None = None
         self._lock = asyncio.Lock()
+
+    @property
+    def is_open(self) -> bool:
+        """False from a failure until the next connection is made."""
+        return self._connection is not None
 
     async def __aenter__(self) -> Self:
         return self
@@ -96,10 +101,10 @@ class Database:
 
     async def _connect(self) -> psycopg.AsyncConnection[Row]:
         with suppress(ConfigError):  # a url_file that is being rewritten leaves the last URL in force
-            self._conninfo = _conninfo(self._settings.reread(), self.purpose)
+            self.conninfo = _conninfo(self._settings.reread(), self.purpose)
         # Unprepared, because a plan made while the table was small would scan it when it is large.
         connection = self._connection = await psycopg.AsyncConnection[Row].connect(
-            self._conninfo, autocommit=True, prepare_threshold=None
+            self.conninfo, autocommit=True, prepare_threshold=None
         )
         try:
             with _deadline(connection, self._timeout):

@@ -5,15 +5,18 @@ deadlock with them; and each may be repeated when its answer was lost.
 """
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Final, LiteralString, NamedTuple
 from uuid import UUID, uuid4
 
+from headrace.core.running_job import RunningJob
 from headrace.jobs.connections import Row
 from headrace.jobs.database import Database
 from headrace.jobs.notices import CHANNEL
 
+MAX_PARENT_RESULTS_BYTES = 50_000_000
 EARLY_SECONDS = 0.25  # the broker's clock times a retry, and the database's judges it
 
 # A failed job starts again for a redrive of its message, or if the relay gave it up for lost. If it has
@@ -50,38 +53,64 @@ _START: Final = f"""
     FROM asked JOIN headrace_jobs.jobs USING (id) LEFT JOIN started ON started.lease = asked.lease"""
 
 # A lease that ran out is still its holder's until someone takes the job, so an outage costs no work.
+# The answer is the leases whose jobs are to stop.
 _RENEW: Final = """
-    UPDATE headrace_jobs.jobs SET lease_until = now() + %(lease)s
-    WHERE id IN (
-        SELECT id FROM unnest(%(leases)b::uuid[], %(ids)b::uuid[]) AS held (lease, id)
-        JOIN headrace_jobs.jobs job USING (lease, id)
-        WHERE lease_until IS NOT NULL FOR NO KEY UPDATE OF job SKIP LOCKED)"""
+    WITH held AS (
+        SELECT * FROM unnest(%(leases)b::uuid[], %(ids)b::uuid[], %(progress)b::text[])
+        AS _ (lease, id, latest)
+    ), free AS (
+        SELECT id, latest FROM held JOIN headrace_jobs.jobs job USING (lease, id)
+        WHERE lease_until IS NOT NULL FOR NO KEY UPDATE OF job SKIP LOCKED
+    ), renewed AS (
+        UPDATE headrace_jobs.jobs job
+        SET lease_until = now() + %(lease)s, progress = coalesce(latest::json, progress)
+        FROM free WHERE job.id = free.id
+    )
+    SELECT lease FROM held WHERE (
+        SELECT is_cancelling FROM headrace_jobs.jobs job WHERE job.id = held.id AND job.lease = held.lease
+    ) IS NOT FALSE"""
+
+_PARENT_RESULTS: Final = """
+    WITH parents AS MATERIALIZED (
+        SELECT position, (SELECT result FROM headrace_jobs.jobs WHERE id = parent) AS result
+        FROM headrace_jobs.dependencies WHERE child = %(id)s
+    )
+    SELECT result::text FROM parents
+    WHERE (SELECT coalesce(sum(octet_length(result::text)), 0) FROM parents) <= %(bytes)s ORDER BY position"""
 
 # A job that was cancelled while it ran ends as cancelled, unless it completed. One that waits out a retry
-# delay gives up its place, so that the others with its concurrency key go on.
+# delay gives up its place, so that the others with its concurrency key go on. A job that came by no
+# message has carrier 0: it has none in a delay queue, and its worker does the review that a relay would.
 _FINISH: Final = f"""
     WITH ended AS (
-        SELECT * FROM unnest(%(0)b::uuid[], %(1)b::uuid[], %(2)b::text[], %(3)b::integer[],
-            %(4)b::interval[], %(5)b::text[], %(6)b::text[])
-        AS _ (lease, id, ending, attempts_used, wait, result, error)
+        SELECT * FROM unnest(%(0)b::uuid[], %(1)b::uuid[], %(2)b::text[], %(3)b::text[],
+            %(4)b::integer[], %(5)b::interval[], %(6)b::text[], %(7)b::text[])
+        AS _ (lease, id, latest, ending, attempts_used, wait, result, error)
     ), free AS (
         SELECT ended.*,
             CASE WHEN is_cancelling AND ending IS DISTINCT FROM 'completed' THEN 'cancelled' ELSE ending END
                 AS outcome,
-            CASE WHEN has_place AND wait > '0' AND NOT is_cancelling THEN 'time' END AS hold
+            CASE WHEN has_place AND wait > '0' AND NOT is_cancelling THEN 'time' END AS hold,
+            CASE WHEN ending IS NULL AND NOT is_cancelling AND (has_place AND wait > '0') IS NOT TRUE
+                THEN now() + coalesce(wait, '0') END AS returns_at
         FROM ended JOIN headrace_jobs.jobs job USING (lease, id)
         WHERE lease_until IS NOT NULL FOR NO KEY UPDATE OF job SKIP LOCKED
     ), recorded AS (
         UPDATE headrace_jobs.jobs job
         SET outcome = free.outcome, result = free.result::json, last_error = coalesce(error, last_error),
             attempts = attempts + attempts_used, run_at = coalesce(now() + wait, run_at), hold = free.hold,
-            sent_at = CASE WHEN free.outcome IS NULL AND free.hold IS NULL THEN now() + wait END,
+            sent_at = CASE WHEN carrier IS DISTINCT FROM 0 THEN returns_at END,
+            send_at = CASE WHEN carrier = 0 THEN returns_at END,
+            crashes = CASE WHEN ending IS NULL AND wait IS NULL THEN crashes ELSE 0 END,
             finished_at = CASE WHEN free.outcome IS NOT NULL THEN now() END, is_cancelling = false,
-            lease_until = NULL, crashes = 0, send_at = NULL, claimed_until = NULL, send_error = NULL
+            progress = coalesce(latest::json, progress),
+            lease_until = NULL, claimed_until = NULL, send_error = NULL
         FROM free WHERE job.id = free.id
-        RETURNING job.lease, CASE WHEN is_watched OR has_place THEN pg_notify('{CHANNEL}', '') END
+        RETURNING job.lease, is_watched OR has_place AS needs_review,
+            CASE WHEN (is_watched OR has_place) AND carrier IS DISTINCT FROM 0
+                THEN pg_notify('{CHANNEL}', '') END
     )
-    SELECT lease, recorded.lease IS NOT NULL OR lease_until IS NULL
+    SELECT lease, recorded.lease IS NOT NULL OR lease_until IS NULL, needs_review
     FROM ended JOIN headrace_jobs.jobs USING (lease, id) LEFT JOIN recorded USING (lease)"""
 
 
@@ -110,7 +139,7 @@ class Answer:
 
 
 class Ending(NamedTuple):
-    """Has an `outcome`, or else the `wait` until the job is due again."""
+    """Has an `outcome`, or else the `wait` until the job is due again. With neither it keeps its turn."""
 
     outcome: str | None
     attempts_used: int
@@ -123,6 +152,8 @@ class Leases:
     """Every method tries once, and raises `DatabaseError` if it cannot tell what happened."""
 
     def __init__(self, database: Database, seconds: float) -> None:
+        self.on_review: Callable[[], object] = lambda: None
+        """Called when the end of a job may release others."""
         self._database = database
         self._length = timedelta(seconds=seconds)
         self._starts = _Batch(database, _START, lease=self._length, early=timedelta(seconds=EARLY_SECONDS))
@@ -133,14 +164,30 @@ class Leases:
         row = await self._starts.add(*lease, ticket, is_fresh)
         return Answer(*row) if row else None
 
-    async def renew(self, leases: list[Lease]) -> None:
-        tokens, ids = map(list, zip(*leases, strict=True))
-        await self._database.query(_RENEW, leases=tokens, ids=ids, lease=self._length)
+    async def renew(self, jobs: list[RunningJob]) -> list[RunningJob]:
+        """Also stores their progress. Returns those that were cancelled, or are no longer ours."""
+        leases, ids, progress = map(
+            list, zip(*((job.lease, job.id, job.progress) for job in jobs), strict=True)
+        )
+        rows = await self._database.query(
+            _RENEW, leases=leases, ids=ids, progress=progress, lease=self._length
+        )
+        stopping = {lease for (lease,) in rows}
+        return [job for job in jobs if job.lease in stopping]
 
-    async def finish(self, lease: Lease, ending: Ending) -> bool | None:
+    async def parent_results(self, job: RunningJob) -> list[str | None] | None:
+        """As JSON; None if they are too large."""
+        rows = await self._database.by_index(_PARENT_RESULTS, id=job.id, bytes=MAX_PARENT_RESULTS_BYTES)
+        return [result for (result,) in rows] or None
+
+    async def finish(self, job: RunningJob, ending: Ending) -> bool | None:
         """Whether it is recorded: False while the row is locked, and None if the lease is lost."""
-        row = await self._ends.add(*lease, *ending)
-        return row[0] if row else None
+        if not (row := await self._ends.add(job.lease, job.id, job.progress, *ending)):
+            return None
+        is_recorded, needs_review = row
+        if needs_review:
+            self.on_review()
+        return bool(is_recorded)
 
     def close(self) -> None:
         self._starts.close()

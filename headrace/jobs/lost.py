@@ -73,6 +73,8 @@ class LostJobs:
         earlier, self._sightings = self._sightings, {}
         sightings = {}
         for queue, priority, now in await self._database.query(_QUEUES):
+            if self._config.queue(queue).source == "postgres":
+                continue  # its workers claim a job whatever became of its message
             sighting = earlier.get((queue, priority))
             if sighting and time.monotonic() >= sighting.judge_at:
                 await self._replace(queue, priority, sighting)

@@ -48,8 +48,9 @@ class Census(Collector):
     It reports nothing while it cannot count, since an old figure would look healthy.
     """
 
-    def __init__(self, config: Config, database: Database) -> None:
+    def __init__(self, config: Config, database: Database, *, is_relay: bool) -> None:
         self._config = config
+        self._is_relay = is_relay
         self._database = database
         self._queues = {*config.queues, *(each.queue for each in config.jobs.schedules.values())}
         self._rows: list[Row] | None = None
@@ -89,5 +90,8 @@ class Census(Collector):
             for state in STATES:
                 jobs.add_metric([queue, state], found.get((queue, state), nothing)[0])
             failed.add_metric([queue], found.get((queue, "failed"), nothing)[1])
-            lag.add_metric([queue], found.get((queue, "waiting"), nothing)[2] or 0)
-        yield from (jobs, lag, failed)
+            is_relayed = self._config.queue(queue).source == "rabbitmq"
+            lag.add_metric([queue], (is_relayed and found.get((queue, "waiting"), nothing)[2]) or 0)
+        yield from (jobs, failed)
+        if self._is_relay:  # an alert takes its absence to mean that no relay runs
+            yield lag

@@ -9,6 +9,7 @@ from uuid import UUID
 
 from headrace.core import headers as names
 from headrace.core.errors import ConfigError
+from headrace.core.round_trip import check_round_trip
 from headrace.core.text import shorten
 from headrace.jobs.job import unknown
 from headrace.jobs.values import json_text, key_text, new_id, parse_id
@@ -44,9 +45,11 @@ def row_of(job: NewJob) -> dict[str, Any]:
     """The job's columns as JSON data, with a new id."""
     if job.key_until not in ("pruned", "ended"):
         raise ConfigError(f'key_until is "pruned" or "ended", not {job.key_until!r:.80}.')
+    payload = json_text(job.payload, "The payload")
+    check_round_trip(job.payload)
     row = {
         "id": str(new_id()),
-        "payload": json_text(job.payload, "The payload"),
+        "payload": payload,
         "priority": _whole(job.priority, "priority", 0, MAX_PRIORITY),
         "headers": _headers(job.headers),
         "parents": _parents(job.after),

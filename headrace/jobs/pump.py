@@ -27,7 +27,8 @@ _BATCH_BYTES = 4_000_000
 _MARK_TRIES = 12
 
 _DUE: Final = """SELECT id, priority, send_at, payload_bytes FROM headrace_jobs.jobs
-    WHERE queue = %(queue)s AND send_at <= now() AND (claimed_until IS NULL OR claimed_until <= now())"""
+    WHERE queue = %(queue)s AND send_at <= now() AND (claimed_until IS NULL OR claimed_until <= now())
+        AND (carrier = 0 AND lease_until > now()) IS NOT TRUE"""
 _ORDER: Final = "ORDER BY priority DESC, send_at, id"
 CLAIM: Final = f"""
     WITH urgent AS (
@@ -118,10 +119,10 @@ class Pump:
     async def _relay(self, jobs: list[Row]) -> BaseException | None:
         """Returns the first error, if the broker did not take them all."""
         confirms = []
-        for id, ticket, payload, own, _priority in jobs:
+        for id, ticket, payload, own, priority in jobs:
             headers = from_json(own or "{}") | job_headers(self._queue, str(id), ticket)
             confirm = await self._publisher.send(
-                self._queue, Json(payload.encode()), id=str(id), headers=headers
+                self._queue, Json(payload.encode()), id=str(id), headers=headers, priority=_amqp(priority)
             )
             confirms.append(confirm)
             if confirm.done():  # it could not be sent, and each of the rest would take as long to say so
@@ -149,3 +150,8 @@ class Pump:
                 await self._publisher.declare(self._queue)
             except BrokerError as refusal:
                 self._outage.begin(self, str(refusal), needs_a_person=True)
+
+
+def _amqp(priority: int) -> int | None:
+    """RabbitMQ takes a message with no priority for a 4, and only what is above that goes before it."""
+    return max(priority, 5) if priority else None

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Final
 
 from headrace.amqp.link import Link
 from headrace.config import Config
+from headrace.core.timing import wait_for
 from headrace.jobs.database import Database, DatabaseError
 from headrace.jobs.lost import LostJobs
 from headrace.jobs.pump import BATCH, Pump
@@ -41,7 +42,7 @@ class Relay:
         self._publisher = Publisher(config, window=64 * BATCH, timeout=_CONFIRM_SECONDS)
         self._pumps: dict[str, Pump] = {}
         self._woken = asyncio.Event()
-        self._upkeep = Upkeep(config, self._database, lambda _: self._woken.set())
+        self._upkeep = Upkeep(config, self._database, lambda _: self._woken.set(), is_relay=True)
         self._outage = Outage()
         self.is_ready = False
 
@@ -78,14 +79,12 @@ class Relay:
             raise
         self.is_ready = True
         for queue, due_in in heads:
-            if due_in <= 0:
+            if due_in <= 0 and self._config.queue(queue).source == "rabbitmq":
                 if queue not in self._pumps:
                     self._pumps[queue] = Pump(queue, self._config, self._database, self._publisher)
                 self._pumps[queue].wake()
         waits = [self._config.jobs.poll_interval, *(due_in for _, due_in in heads if due_in > 0)]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(min(waits)):
-                await self._woken.wait()
+        await wait_for(self._woken, min(waits))
         return 0.005  # lets a stream of single jobs gather into batches
 
     async def _stop(self, tasks: list[asyncio.Task[None]]) -> None:

@@ -8,12 +8,11 @@ and each is a single request, so that a frozen process cannot keep that lock.
 import asyncio
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import compress
 from typing import Final
 
 from headrace.config.jobs import JobsConfig
-from headrace.core.timing import Backoff
+from headrace.core.timing import Backoff, wait_for
 from headrace.jobs.database import Database
 from headrace.jobs.notices import CHANNEL
 
@@ -126,7 +125,7 @@ class Reviewer:
         self._database = database
         self._on_review = on_review
         self._woken = asyncio.Event()
-        self._backoff = Backoff(0.002, 0.25)
+        self._backoff = Backoff(0.002, 0.1)
 
     def wake(self) -> None:
         self._woken.set()
@@ -136,12 +135,10 @@ class Reviewer:
         self._woken.clear()
         due_in = await review(self._database, self._on_review)
         if due_in == 0:
-            await self._backoff.sleep()  # what is left may be rows that an application has locked
-            return 0
-        self._backoff.reset()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(min(due_in, self._poll_interval)):
-                await self._woken.wait()
+            due_in = self._backoff.next()  # what is left may be rows that an application has locked
+        else:
+            self._backoff.reset()
+        await wait_for(self._woken, min(due_in, self._poll_interval))
         return 0
 
 

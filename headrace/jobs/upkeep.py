@@ -32,19 +32,22 @@ class Upkeep:
     released.
     """
 
-    def __init__(self, config: Config, database: Database, on_notice: Callable[[str], object]) -> None:
+    def __init__(
+        self, config: Config, database: Database, on_notice: Callable[[str], object], *, is_relay: bool
+    ) -> None:
         for name, schedule in config.jobs.schedules.items():
             json_text(schedule.payload, f"The payload of schedule {name!r}")
         self.reviewer = Reviewer(config.jobs, database, partial(on_notice, ""))
         self.chores = Database(config.jobs, f"{database.purpose} chores", timeout=_CHORE_SECONDS)
         self._listener = Database(config.jobs, f"{database.purpose} listener")
+        self._census = Census(config, self.chores, is_relay=is_relay)
         self._config = config
         self._database = database
         self._on_notice = on_notice
 
     def open(self, stack: AsyncExitStack) -> list[Step]:
         """The steps. `stack` closes what they use."""
-        settings, census = self._config.jobs, Census(self._config, self.chores)
+        settings, census = self._config.jobs, self._census
         stack.push_async_callback(self.chores.close)
         stack.push_async_callback(self._listener.close)
         REGISTRY.register(census)

@@ -12,6 +12,7 @@ from headrace.capacity.sizing import Sizing
 from headrace.config import Config
 from headrace.config.topology import topology
 from headrace.consumer.source import Links, RabbitSource
+from headrace.core.message import Message
 from headrace.engine.handler import Handler
 from headrace.engine.isolation import IsolationLock
 from headrace.engine.pause import pause_on_failures
@@ -22,7 +23,7 @@ from headrace.engine.source import Source
 from headrace.telemetry import metrics
 from headrace.telemetry.outage import Outage
 from headrace.worker.reporting import Outlet
-from headrace.worker.stages import JobRunner, traced, with_jobs
+from headrace.worker.stages import Jobs, traced, with_jobs
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -37,7 +38,7 @@ class Shared:
     config: Config
     links: Links
     redis: "Redis | None"
-    run_job: JobRunner
+    jobs: Jobs
     outage: Outage
     isolation: IsolationLock
 
@@ -68,15 +69,20 @@ class QueueRunner:
             limits=self._limits(),
             isolation=shared.isolation,
         )
-        self.source: Source = RabbitSource(
-            queue, shared.config, sizing.prefetch, shared.links, self.scheduler, shared.outage
-        )
-        is_measured = settings.scaling.mode == "measured"
+        self.source: Source
         self.outlet: Outlet | None = None
-        if is_measured or topology(queue, settings).queues:  # one that declares nothing goes on doing so
-            self.outlet = ReportSender(
-                queue, shared.links.consuming, shared.links.copying, always=is_measured
+        is_measured = settings.scaling.mode == "measured"
+        if settings.source == "postgres":
+            self.source = shared.jobs.source(queue, self.scheduler)
+            self.outlet = shared.jobs.outlet(queue)
+        else:
+            self.source = RabbitSource(
+                queue, shared.config, sizing.prefetch, shared.links, self.scheduler, shared.outage
             )
+            if is_measured or topology(queue, settings).queues:  # one that declares nothing goes on doing so
+                self.outlet = ReportSender(
+                    queue, shared.links.consuming, shared.links.copying, always=is_measured
+                )
         _export(queue, self.scheduler)
 
     async def prepare(self) -> None:
@@ -106,7 +112,10 @@ class QueueRunner:
             stages.append(partial(pause_on_failures, self.queue, pause, self._pause_for_failures))
         if self._shared.config.tracing.enabled:
             stages.append(partial(traced, self.queue))
-        return [*stages, partial(with_jobs, self._shared.run_job, self.queue)]
+        return [*stages, partial(with_jobs, self._shared.jobs, self.queue, self._interrupt)]
+
+    def _interrupt(self, message: Message) -> None:
+        self._pipeline.interrupt(message)
 
     def _pause_for_failures(self, paused: bool) -> None:
         self.scheduler.set_paused("failures", paused)

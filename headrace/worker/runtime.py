@@ -21,7 +21,7 @@ from headrace.worker.application import Application
 from headrace.worker.health import Health
 from headrace.worker.queue_runner import QueueRunner, Shared
 from headrace.worker.reporting import Reporter
-from headrace.worker.stages import open_job_runner
+from headrace.worker.stages import open_jobs
 
 log = logging.getLogger("headrace")
 
@@ -61,13 +61,13 @@ class Runtime:
         probes = {"/healthz": self.health.is_live, "/readyz": self.health.is_ready}
         stack.enter_context(serve_endpoints(config.metrics, probes))
         await stack.enter_async_context(self._application.open_lifespan())
-        run_job = await open_job_runner(config, self._outage, stack)
+        jobs = await open_jobs(config, self._handlers, self._outage, stack)
         redis = None
         if config.redis.url and any(config.queue(queue).fleet_rate_limit for queue in self._handlers):
             redis = connect_redis(config.redis.url.get_secret_value())
             stack.push_async_callback(redis.aclose)
         links = await stack.enter_async_context(open_links(config.broker))
-        shared = Shared(config, links, redis, run_job, self._outage, IsolationLock())
+        shared = Shared(config, links, redis, jobs, self._outage, IsolationLock())
         for queue, handler in self._handlers.items():
             runner = QueueRunner(queue, handler, self._sizings[queue], shared)
             stack.callback(runner.abandon)

@@ -1,22 +1,40 @@
 """The optional stages around an attempt. Each is imported only when the config asks for it."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
+from typing import Protocol
 from uuid import UUID
 
 from headrace.config import Config
+from headrace.config.jobs import missing_url
 from headrace.core.job_marks import job_of
 from headrace.core.message import Message
 from headrace.core.outcomes import Attempt, DeadLetter, Delay, Outcome
 from headrace.core.timing import Throttle
-from headrace.engine.scheduler import RETURN_SOON
+from headrace.engine.scheduler import RETURN_SOON, Scheduler
+from headrace.engine.source import Source
 from headrace.telemetry.outage import Outage
+from headrace.worker.reporting import Outlet
 
 log = logging.getLogger("headrace")
 
-JobRunner = Callable[[str, Attempt, Message, UUID, int], Awaitable[Outcome]]
-"""Given the queue, the attempt, the message, the job's id and the message's ticket."""
+Interrupt = Callable[[Message], object]
+
+
+class Jobs(Protocol):
+    """A worker's side of jobs. Its code needs the `postgres` extra, so it is imported only when used."""
+
+    async def run(
+        self, queue: str, attempt: Attempt, interrupt: Interrupt, message: Message, job: UUID, ticket: int
+    ) -> Outcome:
+        """Make one attempt at the job that `message` stands for, and record its end."""
+
+    def source(self, queue: str, scheduler: Scheduler) -> Source:
+        """The source of a queue with `source = "postgres"`."""
+
+    def outlet(self, queue: str) -> Outlet:
+        """Where such a queue's reports go."""
 
 
 def traced(queue: str, attempt: Attempt) -> Attempt:
@@ -33,28 +51,38 @@ def traced(queue: str, attempt: Attempt) -> Attempt:
     return run
 
 
-def with_jobs(run_job: JobRunner, queue: str, attempt: Attempt) -> Attempt:
-    """Pass the message of a job to `run_job`. A plain message pays only for the search of one header."""
+def with_jobs(jobs: Jobs, queue: str, interrupt: Interrupt, attempt: Attempt) -> Attempt:
+    """Pass the message of a job to `jobs`. A plain message pays only for the search of one header."""
 
     def run(message: Message) -> Awaitable[Outcome]:
         if job := job_of(queue, message):
-            return run_job(queue, attempt, message, *job)
+            return jobs.run(queue, attempt, interrupt, message, *job)
         return attempt(message)
 
     return run
 
 
-async def open_job_runner(config: Config, outage: Outage, stack: AsyncExitStack) -> JobRunner:
-    """`stack` closes it after the drain."""
-    if config.jobs.url:
-        from headrace.jobs.recording import recording
+async def open_jobs(config: Config, queues: Iterable[str], outage: Outage, stack: AsyncExitStack) -> Jobs:
+    """For a worker that serves `queues`. `stack` closes it after the drain."""
+    if not config.jobs.url:
+        return _NoJobs()
+    from headrace.jobs.serving import WorkerJobs
 
-        return await stack.enter_async_context(recording(config, outage))
-    throttle = Throttle()
+    await (jobs := WorkerJobs(config, queues, outage)).open(stack)
+    return jobs
 
-    # Run unrecorded, a job would be sent and run again, and a cancelled one would run too.
-    async def refuse(queue: str, _attempt: Attempt, _message: Message, job: UUID, _ticket: int) -> Outcome:
-        if throttle.is_due():
+
+class _NoJobs:
+    """Stands in where there is no `jobs.url`."""
+
+    def __init__(self) -> None:
+        self._throttle = Throttle()
+
+    async def run(
+        self, queue: str, attempt: Attempt, interrupt: Interrupt, message: Message, job: UUID, ticket: int
+    ) -> Outcome:
+        """Run unrecorded, a job would be sent and run again, and a cancelled one would run too."""
+        if self._throttle.is_due():
             log.error(
                 "%s: message %s is a job, and this worker has no jobs.url (HEADRACE_JOBS__URL). "
                 "Jobs stay in the queue for a worker that has",
@@ -62,4 +90,8 @@ async def open_job_runner(config: Config, outage: Outage, stack: AsyncExitStack)
             )
         return RETURN_SOON
 
-    return refuse
+    def source(self, queue: str, scheduler: Scheduler) -> Source:
+        raise missing_url(queue)
+
+    def outlet(self, queue: str) -> Outlet:
+        raise missing_url(queue)

@@ -1,10 +1,10 @@
 """The docs page and the example, run as they are written."""
 
 import json
+import os
 import re
 import sys
 import tomllib
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.request import Request, urlopen
@@ -16,7 +16,7 @@ from headrace import Config, Worker, jobs
 from headrace.local import http
 from headrace.local.ports import HOST, free_port, is_listening
 from headrace.local.process import Process
-from headrace.local.workers import WorkerGroup, WorkerProcess
+from headrace.local.workers import WorkerGroup
 from tests.support.running import counter, fill, running
 from tests.support.waiting import async_until, until
 
@@ -44,8 +44,9 @@ def test_the_pages_order_commits_with_its_two_jobs(page, db):
 
 
 def test_the_pages_schedule_is_valid():
-    [table] = blocks("toml")
-    assert Config(**tomllib.loads(table)).jobs.schedules["nightly-report"].queue == "reports"
+    assert (
+        Config(**tomllib.loads("".join(blocks("toml")))).jobs.schedules["nightly-report"].queue == "reports"
+    )
 
 
 async def test_the_pages_handlers_credit_a_repeated_plain_message_once_and_pass_its_key_on(
@@ -70,13 +71,12 @@ async def test_the_pages_handlers_credit_a_repeated_plain_message_once_and_pass_
 
 @pytest.mark.slow
 def test_the_examples_request_returns_before_any_worker_runs_and_its_status_is_polled(
-    postgres, vhost, headrace, tmp_path
+    postgres, headrace, tmp_path
 ):
-    env, port = vhost.env(HEADRACE_JOBS__URL=postgres.create()), free_port()
+    env, port = os.environ | {"HEADRACE_JOBS__URL": postgres.create()}, free_port()
     assert headrace("jobs", "migrate", env=env, cwd=EXAMPLE).returncode == 0
     with (
         Process([sys.executable, "web.py", str(port)], log=tmp_path / "web.log", env=env, cwd=EXAMPLE) as web,
-        closing(WorkerProcess(["jobs", "relay"], log=tmp_path / "relay.log", env=env, cwd=EXAMPLE)),
         WorkerGroup("app:worker", env=env, cwd=EXAMPLE) as fleet,
     ):
         web.wait_until(lambda: is_listening(port))

@@ -9,23 +9,26 @@ import psycopg
 import pytest
 
 from headrace import Message, Reject, Worker, jobs
-from headrace.jobs import NewJob
+from headrace.jobs import NewJob, leases
+from tests.jobs import endless
 from tests.support.pgbouncer import pgbouncer
-from tests.support.running import running
+from tests.support.running import counter, running
 from tests.support.waiting import async_until
 
 
-@pytest.fixture(params=["rabbitmq"])
+@pytest.fixture(params=["postgres", pytest.param("rabbitmq", marks=pytest.mark.slow)])
 def serving(request, configure, relaying):
     """Runs a handler for queue `q` for the length of a block. No poll comes to the rescue."""
 
     @asynccontextmanager
     async def serve(handler, jobs=None, **settings):
-        config, worker = configure({"poll_interval": "1h"} | (jobs or {}), **settings), Worker()
+        config = configure({"poll_interval": "1h"} | (jobs or {}), source=request.param, **settings)
+        worker = Worker()
         worker.handler("q")(handler)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(running(worker, config))
-            await stack.enter_async_context(relaying(config))
+            if request.param == "rabbitmq":
+                await stack.enter_async_context(relaying(config))
             yield
 
     return serve
@@ -56,12 +59,10 @@ async def test_a_higher_priority_starts_first_but_not_before_it_is_due(db, servi
     assert order == ["top", "mid", "a", "b"]
 
 
-async def test_a_chain_and_a_fan_in_run_in_order(db, serving, reaches):
-    order = []
-
-    async def handle(body):
+async def test_a_chain_and_a_fan_in_run_in_order_and_read_their_parents_results(db, serving, reaches):
+    async def handle(body, message: Message):
         await asyncio.sleep(0.02 if body == "b" else 0)
-        order.append(body)
+        return f"{body}({','.join(jobs.parent_results(message))})"
 
     async with serving(handle):
         with db.transaction():
@@ -70,8 +71,71 @@ async def test_a_chain_and_a_fan_in_run_in_order(db, serving, reaches):
             total = jobs.enqueue(db, "q", "total", after=parts)
             assert (jobs.get(db, total).state, jobs.get(db, total).after) == ("blocked", tuple(parts))
         await reaches(total, "completed")
-        await reaches(jobs.enqueue(db, "q", "late", after=[total]), "completed")
-    assert (order[0], set(order[1:4]), order[4:]) == ("first", set("abc"), ["total", "late"])
+        late = await reaches(jobs.enqueue(db, "q", "late", after=[total]), "completed")
+    assert late.result == "late(total(a(first()),b(first()),c(first())))"
+
+
+async def test_results_too_large_to_load_fail_only_a_child_that_asks_for_them(
+    db, serving, reaches, monkeypatch
+):
+    monkeypatch.setattr(leases, "MAX_PARENT_RESULTS_BYTES", 3)
+
+    async def handle(asks: bool, message: Message):
+        return jobs.parent_results(message) if asks else "long"
+
+    parent = jobs.enqueue(db, "q", False)
+    asks, does_not = jobs.enqueue_many(db, "q", [NewJob(each, after=[parent]) for each in (True, False)])
+    async with serving(handle, retry_delays=["1h"]):
+        assert "one at a time" in (await reaches(asks, "failed")).last_error
+        await reaches(does_not, "completed")
+
+
+@pytest.mark.parametrize(
+    ("handler", "workload"),
+    [
+        (endless.on_the_loop, "io"),
+        (endless.plain, "io"),
+        pytest.param(endless.plain, "cpu", marks=pytest.mark.slow),
+    ],
+)
+async def test_a_running_job_shows_its_progress_and_can_be_cancelled(db, serving, reaches, handler, workload):
+    failures = [counter("headrace_failures_total", queue="q", reason=each) for each in ("timeout", "crash")]
+    id, following = jobs.enqueue_many(db, "q", [NewJob(steps, concurrency_key=1) for steps in (10**6, 3)])
+    async with serving(handler, {"lease": "2s"}, workload=workload, concurrency=1, retry_delays=["1ms"]):
+        await async_until(lambda: (jobs.get(db, id).progress or {}).get("done"))
+        assert jobs.cancel(db, id, running=True).state == "active"
+        cancelled, started = await reaches(id, "cancelled"), await reaches(following, "completed")
+        await async_until(lambda: jobs.get(db, following).progress == {"done": 2})
+    assert (cancelled.attempts, cancelled.last_error, sum(each() for each in failures)) == (1, None, 0)
+    assert cancelled.finished_at <= started.started_at
+
+
+async def test_a_job_cancelled_while_it_ran_does_not_run_again_after_its_worker_is_lost(db, serving, reaches):
+    id = jobs.enqueue(db, "q", 1)
+    with db.transaction():
+        db.execute("UPDATE headrace_jobs.jobs SET lease = id, lease_until = now() + '1 hour'")
+        jobs.cancel(db, id, running=True)
+        db.execute("UPDATE headrace_jobs.jobs SET lease_until = now()")
+    async with serving(endless.on_the_loop):
+        assert (await reaches(id, "cancelled")).started_at is None
+        jobs.retry(db, id)
+        await reaches(id, "completed")
+
+
+async def test_a_handler_is_stopped_once_another_worker_has_its_job(db, serving, reaches):
+    stopped = asyncio.Event()
+
+    async def handle():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    async with serving(handle, {"lease": "1s"}):
+        await reaches(id := jobs.enqueue(db, "q", {}), "active")
+        db.execute("UPDATE headrace_jobs.jobs SET lease = id, lease_until = now() + '1 hour'")
+        await stopped.wait()
+    assert jobs.get(db, id).state == "active"
 
 
 async def test_a_parent_that_ends_while_its_childs_transaction_is_open_still_releases_it(

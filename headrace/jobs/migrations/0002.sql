@@ -29,6 +29,7 @@ CREATE INDEX jobs_due ON headrace_jobs.jobs (queue, priority DESC, run_at, id)
     WHERE outcome IS NULL AND hold IS NULL;
 CREATE INDEX jobs_to_send_first ON headrace_jobs.jobs (queue, priority DESC, send_at)
     WHERE send_at IS NOT NULL AND priority > 0;
+CREATE INDEX jobs_crashed ON headrace_jobs.jobs (crashes) WHERE crashes > 0 AND outcome IS NULL;
 CREATE INDEX jobs_blocked ON headrace_jobs.jobs (waits_for) WHERE hold = 'parents';
 CREATE INDEX jobs_early ON headrace_jobs.jobs (run_at) WHERE hold = 'time';
 CREATE INDEX jobs_in_line ON headrace_jobs.jobs (queue, concurrency_key, priority DESC, run_at, id)
@@ -70,6 +71,14 @@ CREATE TABLE headrace_jobs.census (
 
 INSERT INTO headrace_jobs.census VALUES ('[]', '-infinity');
 
+-- Each worker's latest report on a queue that has no broker. After a crash they are written again.
+CREATE UNLOGGED TABLE headrace_jobs.reports (
+    writer uuid PRIMARY KEY,
+    queue text NOT NULL,
+    report bytea NOT NULL,
+    written_at timestamptz NOT NULL
+);
+
 -- A login may do with the new tables what it may do with jobs. One that may change jobs runs them, and
 -- gets the tables in which workers keep their books.
 DO $$
@@ -86,7 +95,7 @@ BEGIN
             'GRANT %s ON headrace_jobs.additions, headrace_jobs.dependencies, headrace_jobs.pauses TO %s',
             given.privilege, given.login);
         EXECUTE format(
-            'GRANT %s ON headrace_jobs.changed_keys, headrace_jobs.census TO %s',
+            'GRANT %s ON headrace_jobs.changed_keys, headrace_jobs.census, headrace_jobs.reports TO %s',
             CASE WHEN given.privilege = 'UPDATE' THEN 'INSERT, UPDATE, DELETE' ELSE given.privilege END, given.login);
     END LOOP;
 END $$;

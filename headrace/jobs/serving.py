@@ -1,0 +1,86 @@
+"""The parts of jobs that one worker has, put together."""
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack
+from functools import partial
+from uuid import UUID
+
+from headrace.config import Config
+from headrace.core.message import Message, running_job
+from headrace.core.outcomes import Attempt, Outcome
+from headrace.core.running_job import RunningJob
+from headrace.core.tasks import Background
+from headrace.engine.scheduler import Scheduler
+from headrace.jobs.database import DatabaseError, DatabaseRefused
+from headrace.jobs.notices import CANCELLING
+from headrace.jobs.recording import Recorder
+from headrace.jobs.relayed import RelayedJobs
+from headrace.jobs.reports import ReportWriter
+from headrace.jobs.source import PostgresSource
+from headrace.jobs.upkeep import Upkeep, repeat
+from headrace.telemetry.outage import Outage
+
+log = logging.getLogger("headrace")
+
+
+class WorkerJobs:
+    """Runs the jobs of a worker's `queues`. If any has no broker, it also shares in what a relay does."""
+
+    def __init__(self, config: Config, queues: Iterable[str], outage: Outage) -> None:
+        self._config = config
+        self._outage = outage
+        self._recorder = Recorder(config.jobs, outage)
+        self._relayed = RelayedJobs(config, self._recorder)
+        self._sources: dict[str, PostgresSource] = {}
+        self._does_upkeep = any(config.queue(queue).source == "postgres" for queue in queues)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        """A worker starts while PostgreSQL is down, since its plain messages do not need it."""
+        recorder, steps = self._recorder, []
+        await stack.enter_async_context(recorder.database)
+        stack.callback(recorder.leases.close)
+        try:
+            await recorder.database.open()
+        except DatabaseRefused:
+            raise
+        except DatabaseError as error:
+            log.warning("%s Jobs wait until it answers", error)
+        if self._does_upkeep:
+            upkeep = Upkeep(self._config, recorder.database, self._hear, is_relay=False)
+            recorder.leases.on_review = upkeep.reviewer.wake
+            steps = upkeep.open(stack)
+        background = await stack.enter_async_context(Background())
+        background.start("Renewing the leases of jobs", recorder.heartbeat.run)
+        for step in steps:
+            background.start("The upkeep of jobs", partial(repeat, step, self._outage))
+
+    def source(self, queue: str, scheduler: Scheduler) -> PostgresSource:
+        source = PostgresSource(queue, self._config, self._recorder, scheduler, self._outage)
+        self._sources[queue] = source
+        return source
+
+    def outlet(self, queue: str) -> ReportWriter:
+        return ReportWriter(queue, self._recorder.database)
+
+    async def run(
+        self,
+        queue: str,
+        attempt: Attempt,
+        interrupt: Callable[[Message], object],
+        message: Message,
+        job: UUID,
+        ticket: int,
+    ) -> Outcome:
+        started = running_job(message) if queue in self._sources else None
+        running = started or await self._relayed.start(queue, message, job, ticket)
+        if not isinstance(running, RunningJob):
+            return running
+        return await self._recorder.run(queue, running, attempt, interrupt, message)
+
+    def _hear(self, payload: str) -> None:
+        if payload == CANCELLING:
+            self._recorder.heartbeat.wake()
+        for queue, source in self._sources.items():
+            if payload in ("", queue):
+                source.wake()

@@ -1,0 +1,222 @@
+"""`source = "postgres"`. The broker's address in these configs leads nowhere."""
+
+import asyncio
+import json
+from datetime import timedelta
+
+import psycopg
+import pytest
+
+from headrace import Config, ConfigError, Message, Retry, Worker, jobs
+from headrace.jobs import NewJob, claims
+from headrace.jobs.database import Database
+from headrace.local.ports import HOST, free_port
+from tests.support.proxy import Proxy
+from tests.support.running import counter, fill, has_ready, running
+from tests.support.waiting import async_until
+
+NOWHERE = {"url": f"amqp://nobody:none@{HOST}:{free_port()}/"}
+
+
+def worker_of(function):
+    worker = Worker()
+    worker.handler("q")(function)
+    return worker
+
+
+@pytest.fixture
+def serving(url):
+    def serve(handler, jobs=None, **settings):
+        queues = {"q": {"source": "postgres", "retry_delays": []} | settings}
+        jobs = {"url": url, "poll_interval": "1h"} | (jobs or {})
+        config = Config(broker=NOWHERE, jobs=jobs, queues=queues, metrics={"enabled": False})
+        return running(worker_of(handler), config)
+
+    return serve
+
+
+async def test_a_job_is_retried_until_it_fails_and_each_attempt_is_counted(db, serving, reaches):
+    seen = []
+    counts = [
+        counter("headrace_messages_total", queue="q", outcome=each) for each in ("retry", "dead_letter")
+    ]
+
+    async def handle(body: dict, message: Message):
+        seen.append((body, message.id, message.attempt, message.routing_key, message.content_type))
+        raise Retry("later") if message.attempt == 1 else OSError("down")
+
+    async with serving(handle, retry_delays=["20ms", "20ms"]):
+        job = await reaches(id := jobs.enqueue(db, "q", {"n": 1}, run_at=timedelta(seconds=0.05)), "failed")
+    assert seen == [({"n": 1}, id, attempt, "q", "application/json") for attempt in (1, 2, 3)]
+    assert (job.attempts, job.last_error, [count() for count in counts]) == (3, "OSError: down", [2, 1])
+
+
+async def test_a_worker_claims_only_what_it_can_run_and_a_drain_finishes_that(db, serving):
+    go = asyncio.Event()
+
+    async def handle():
+        await go.wait()
+
+    def states():
+        return sorted(job.state for job in jobs.list_jobs(db))
+
+    jobs.enqueue_many(db, "q", range(5))
+    async with serving(handle, concurrency=2, prefetch=5) as runtime:
+        await async_until(lambda: runtime.runners[0].scheduler.running == 2)
+        assert states() == ["active"] * 2 + ["waiting"] * 3
+        runtime.runners[0].scheduler.stop()
+        go.set()
+    assert states() == ["completed"] * 2 + ["waiting"] * 3
+
+
+async def test_a_job_that_waits_for_a_rate_limit_is_given_back_by_a_drain(db, serving, reaches):
+    first, second, third = jobs.enqueue_many(db, "q", range(3))
+    async with serving(lambda: None, rate_limit="1/h"):
+        await reaches(first, "completed"), await reaches(second, "active")
+    assert [(job.state, job.attempts) for job in map(jobs.get, [db] * 2, [second, third])] == [
+        ("waiting", 0)
+    ] * 2
+
+
+async def test_failures_pause_the_queue_until_a_probe_succeeds_and_use_no_attempt(db, serving, reaches):
+    calls = []
+
+    async def handle():
+        calls.append(None)
+        assert len(calls) > 3
+
+    ids = jobs.enqueue_many(db, "q", range(3))
+    async with serving(handle, concurrency=1, pause={"calls": 1, "probe_interval": "20ms"}):
+        assert [(await reaches(id, "completed")).attempts for id in ids] == [1] * 3
+
+
+async def test_nothing_is_claimed_from_a_queue_until_its_pause_ends(db, serving, reaches):
+    [(ends,)] = db.execute(
+        "INSERT INTO headrace_jobs.pauses VALUES ('q', now(), now() + '0.3s') RETURNING ends_at"
+    )
+    async with serving(lambda: None, {"poll_interval": "20ms"}):
+        assert (await reaches(jobs.enqueue(db, "q", {}), "completed")).started_at >= ends
+
+
+async def test_a_row_locked_by_an_application_holds_up_no_other_job(url, db, serving, reaches):
+    locked, behind, free = jobs.enqueue_many(db, "q", [*[NewJob(0, concurrency_key=1)] * 2, 0])
+    with psycopg.connect(url) as mine:
+        jobs.cancel(mine, locked)
+        async with serving(lambda: None):
+            await reaches(free, "completed")
+            mine.rollback()
+            await reaches(locked, "completed"), await reaches(behind, "completed")
+
+
+@pytest.mark.slow
+async def test_an_outage_fails_the_probe_and_repeats_no_work_though_the_lease_runs_out(
+    url, db, serving, reaches
+):
+    calls, go = [], asyncio.Event()
+
+    async def handle(body):
+        calls.append(body)
+        await go.wait()
+
+    with Proxy(url) as proxy:
+        async with serving(handle, {"url": proxy.url, "lease": "1s", "poll_interval": "20ms"}) as runtime:
+            await reaches(first := jobs.enqueue(db, "q", "first"), "active")
+            await async_until(lambda: calls)
+            proxy.refusing = True
+            proxy.cut()
+            await async_until(lambda: not runtime.health.is_ready())
+            await reaches(first, "waiting")
+            proxy.refusing = False
+            await reaches(second := jobs.enqueue(db, "q", "second"), "active")
+            go.set()
+            await reaches(first, "completed"), await reaches(second, "completed")
+            assert runtime.health.is_ready()
+    assert calls == ["first", "second"]
+
+
+async def test_a_job_runs_alone_after_three_crashes_and_fails_after_five(db, serving, reaches):
+    beside, now = {}, set()
+
+    async def handle(crashes: int, message: Message):
+        now.add(message.id)
+        await asyncio.sleep(0.02)
+        beside[crashes] = (len(now) - 1, message.redelivered)
+        now.remove(message.id)
+
+    ids = jobs.enqueue_many(db, "q", [1, 2, 3, 4, 5, *[0] * 10])
+    db.execute(
+        """UPDATE headrace_jobs.jobs SET crashes = payload::text::int - 1, lease = id, lease_until = now()
+        WHERE payload::text <> '0'"""
+    )
+    async with serving(handle, concurrency=4):
+        assert "died 5 times" in (await reaches(ids.pop(4), "failed")).last_error
+        assert {(await reaches(id, "completed")).attempts for id in ids} == {1}
+    assert (beside[3], beside[4], beside[1][1], beside[0][1]) == ((0, True), (0, True), True, False)
+    assert 5 not in beside
+
+
+@pytest.mark.slow
+async def test_workers_share_the_schedules_and_the_counting(db, serving):
+    settings = {"schedules": {"beat": {"cron": "* * * * * *", "queue": "q"}}}
+    completed = counter("headrace_jobs", queue="q", state="completed")
+    async with serving(lambda: None, settings), serving(lambda: None, settings):
+        await async_until(lambda: completed() >= 3)
+    ticks = sorted(job.run_at for job in jobs.list_jobs(db))
+    assert ticks[-1] - ticks[0] == timedelta(seconds=len(ticks) - 1)
+
+
+@pytest.mark.slow
+async def test_a_queue_changes_its_source_both_ways_with_jobs_under_way(
+    configure, db, vhost, serving, relaying, reaches
+):
+    runs, config = [], configure(retry_delays=["1h"])
+
+    async def handle(body, message: Message):
+        runs.append(body)
+        assert body != "retried" or message.attempt > 1
+
+    [retried, *published] = jobs.enqueue_many(db, "q", ["retried", "a", "b"])
+    await fill(config, "q", [])
+    async with relaying(config):
+        await has_ready(vhost, "q", 3)
+    async with serving(handle, retry_delays=["1h"]):
+        for id in published:
+            await reaches(id, "completed")
+        await reaches(retried, "delayed")
+    unpublished = jobs.enqueue(db, "q", "c")
+    db.execute("UPDATE headrace_jobs.jobs SET run_at = now(), send_at = now() WHERE send_at IS NOT NULL")
+    async with relaying(config), running(worker_of(handle), config):
+        await reaches(retried, "completed"), await reaches(unpublished, "completed")
+        await has_ready(vhost, "q", 0)
+    assert sorted(runs) == ["a", "b", "c", "retried", "retried"]
+
+
+async def test_a_claim_reads_as_few_rows_among_many_that_it_cannot_take(url, db):
+    async def rows_read():
+        explain = f"EXPLAIN (ANALYZE, FORMAT JSON, BUFFERS) {claims.CLAIM}"
+        async with Database(Config(jobs={"url": url}).jobs, "test") as database:
+            claim = {"queue": "q", "rows": 5, "takes_over": True, "lease": timedelta(hours=1)}
+            [[[report]]] = await database.by_index(explain, **claim)
+        assert report["Plan"]["Actual Rows"] == 5, json.dumps(report)
+        return report["Plan"]["Shared Hit Blocks"] + report["Plan"]["Shared Read Blocks"]
+
+    jobs.enqueue_many(db, "q", [*range(20), NewJob(0, priority=9, run_at=timedelta(days=1))])
+    db.execute("ANALYZE headrace_jobs.jobs")  # these statistics will be out of date
+    among_few = await rows_read()
+    db.execute(
+        """INSERT INTO headrace_jobs.jobs (id, queue, payload, run_at, outcome, hold, priority)
+        SELECT gen_random_uuid(), 'q', '{}', now() + due::interval, outcome, hold, priority
+        FROM generate_series(1, 3000), (VALUES
+            ('-1 day', 'completed', NULL, 0), ('-1 day', NULL, 'parents', 0),
+            ('-1 day', NULL, 'limit', 0), ('1 day', NULL, NULL, 9), ('0', NULL, NULL, 0)
+        ) _ (due, outcome, hold, priority)"""
+    )
+    assert await rows_read() < 3 * among_few
+
+
+async def test_what_needs_a_broker_or_a_database_is_named():
+    with pytest.raises(ConfigError, match=r"single_active_consumer needs a broker.*concurrency_key"):
+        Config(queues={"q": {"source": "postgres", "single_active_consumer": True}})
+    config = Config(queues={"q": {"source": "Postgres", "timeout": "2h"}}, metrics={"enabled": False})
+    with pytest.raises(ConfigError, match="HEADRACE_JOBS__URL"):
+        await running(worker_of(lambda: None), config).__aenter__()
