@@ -18,7 +18,7 @@ from scripts.walk import commands, tables
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests" / "docs" / "public_surface.txt"
-MODULES = ("", ".jobs", ".planner", ".prefetch_calc", ".publisher", ".testing")
+MODULES = ("", ".integrations.django", ".jobs", ".planner", ".prefetch_calc", ".publisher", ".testing")
 
 
 def surface() -> set[str]:

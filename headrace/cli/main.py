@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 
 import click
 
@@ -97,10 +98,10 @@ def headrace() -> None:
     """
 
 
-def main() -> None:
+def main(args: Sequence[str] | None = None) -> None:
     if sys.stdin is None:  # closed by the caller, which reads as empty
         sys.stdin = open(os.devnull)  # noqa: SIM115
     try:
-        headrace(prog_name="headrace")
+        headrace(args, prog_name="headrace")
     except HeadraceError as error:
         sys.exit(report(error))

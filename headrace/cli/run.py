@@ -8,7 +8,7 @@ import click
 from headrace.cli.logs import set_up_logging
 from headrace.cli.options import config_option
 from headrace.cli.serving import serve_worker
-from headrace.config import Config
+from headrace.config import Config, django_settings
 from headrace.worker.loading import load_worker
 
 
@@ -30,4 +30,8 @@ def command(target: str, queues: tuple[str, ...], config_path: Path | None) -> N
         # So that the application's own Config.load() and Publisher() read the same file.
         os.environ["HEADRACE_CONFIG"] = str(config_path.resolve())
     set_up_logging(config.log)
-    serve_worker(load_worker(target), config, queues)
+    worker = load_worker(target)
+    if django_settings.table():  # known only now that the application is imported
+        config = Config.load(config_path)
+        set_up_logging(config.log)
+    serve_worker(worker, config, queues)

@@ -1,4 +1,4 @@
-"""Where settings come from: a TOML file, overridden by the environment."""
+"""Where settings come from: Django's settings, overridden by a TOML file, and that by the environment."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
+from headrace.config import django_settings
 from headrace.config.problems import Location, keys_at
 from headrace.core.errors import ConfigError
 from headrace.core.text import read_text
@@ -53,14 +54,15 @@ def _likely_cause(text: str, error: str) -> str:
 
 
 def read(file: Path | None, model: type[BaseModel]) -> tuple[dict[str, Any], dict[Location, str]]:
-    """The merged settings, and the variable behind each key that the environment set."""
+    """The merged settings, and the source of each key that did not come from the file."""
     data = read_toml(file) if file else {}
+    from_django = list(django_settings.fill_in(data, django_settings.table()))
     variables = {}
     environment = EnvSettingsSource(BaseSettings, case_sensitive=True, env_ignore_empty=True).env_vars
     for variable, value in sorted(environment.items()):
         if variable.startswith(PREFIX) and value and (keys := _keys(variable, model)):
             variables[_set(data, keys, _parse(value, keys[-1]))] = variable
-    return data, variables
+    return data, variables | {at: django_settings.NAME for at in from_django if at not in variables}
 
 
 def _keys(variable: str, model: type[BaseModel]) -> list[str]:

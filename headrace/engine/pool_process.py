@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from headrace.core import forks
+from headrace.engine.django_support import import_application
 from headrace.engine.executors import LostResult, call_plain
 from headrace.engine.failures import describe
 from headrace.engine.handler import Handler
@@ -39,7 +40,7 @@ def serve(pipe: Connection, pickled_handler: bytes, level: int, formatter: loggi
     os.set_inheritable(pipe.fileno(), False)
     os.register_at_fork(after_in_child=pipe.close)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    handler: Handler = pickle.loads(pickled_handler)
+    handler: Handler = import_application(lambda: pickle.loads(pickled_handler))
     pipe.send(True)
     while True:
         try:

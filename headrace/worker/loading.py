@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from headrace.core.errors import ConfigError, did_you_mean
+from headrace.engine.django_support import import_application
 from headrace.worker.worker import Worker
 
 
@@ -18,7 +19,7 @@ def load_worker(target: str) -> Worker:
         raise ConfigError(f"{target!r} is not MODULE:ATTR, such as app:worker, under the working folder.")
     sys.path.insert(0, str(Path.cwd()))
     try:
-        module = import_module(name)
+        module = import_application(lambda: import_module(name))
     except ConfigError:
         raise
     except Exception as error:

@@ -5,13 +5,13 @@ import subprocess
 import sys
 import textwrap
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from yarl import URL
 
 from headrace import Publisher, SyncPublisher
+from headrace.local import http
 from headrace.local.ports import HOST, free_port, is_listening, release_port
 from headrace.local.process import Process
 from headrace.publisher import PublishRefused, PublishReturned, PublishUnknown
@@ -183,8 +183,9 @@ def test_every_kind_of_gunicorn_worker_publishes_after_preloading(workers, vhost
     ]
 
     def get(_):
-        with urllib.request.urlopen(f"http://{HOST}:{port}", timeout=60) as response:
-            return response.read()
+        status, pid = http.request(port, "/")
+        assert status == 200
+        return pid
 
     with Process(command, log=tmp_path / "log", env=vhost.env(HOME=str(tmp_path)), cwd=tmp_path) as server:
         server.wait_until(lambda: is_listening(port))

@@ -1,0 +1,1 @@
+"""Fitting Headrace into other frameworks. Each is imported only by those who use it."""

@@ -1,0 +1,53 @@
+"""Publishing when Django's transaction commits."""
+
+import logging
+from functools import lru_cache
+from typing import Unpack
+
+from headrace.config import Config, django_settings
+from headrace.core.errors import PublishError
+from headrace.publisher import SyncPublisher
+from headrace.publisher.outgoing import Headers, Options, to_queue
+
+log = logging.getLogger("headrace")
+
+
+def publish_on_commit(
+    queue: str,
+    body: object,
+    *,
+    using: str | None = None,
+    publisher: SyncPublisher | None = None,
+    id: str | None = None,
+    headers: Headers = None,
+    **options: Unpack[Options],
+) -> str:
+    """Publish when the transaction on the database `using` commits, and never if it rolls back.
+
+    It returns the message's id. A bad body or option raises now, while the transaction can still roll back.
+    A failure to publish is logged, since raising could not undo the commit and would skip later callbacks.
+    """
+    from django.db import transaction
+
+    config, shared = _shared(repr(django_settings.table()))
+    outgoing = to_queue(config, queue, body, id, headers, options)
+    options["content_type"] = outgoing.properties.text("content_type")
+    headers = dict(headers or {})
+
+    def publish() -> None:
+        try:
+            (publisher or shared).publish(queue, outgoing.body, id=outgoing.id, headers=headers, **options)
+        except PublishError:
+            log.exception(
+                "The transaction committed, but publishing message %r to %r failed", outgoing.id, queue
+            )
+
+    transaction.on_commit(publish, using)
+    return outgoing.id
+
+
+@lru_cache(maxsize=1)
+def _shared(_settings: str) -> tuple[Config, SyncPublisher]:
+    """They are made again when the settings change, as they do under `override_settings`."""
+    config = Config.load()
+    return config, SyncPublisher(config)

@@ -1,0 +1,114 @@
+"""The real Django, in processes of its own, on the example project."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from headrace import SyncPublisher
+from headrace.local import http
+from headrace.local.ports import HOST, free_port, is_listening, release_port
+from headrace.local.process import Process
+from headrace.local.workers import WorkerGroup
+from tests.support.running import take
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "django"
+
+
+@pytest.fixture
+def env(postgres, vhost, tmp_path):
+    """The environment of the example, with its tables made. Modules in `tmp_path` can be imported."""
+    variables = vhost.env(
+        DATABASE_URL=postgres.create(),
+        DJANGO_SETTINGS_MODULE="shop.settings",
+        PYTHONPATH=str(tmp_path),
+        HOME=str(tmp_path),
+    )
+    assert manage(variables, "migrate", "--run-syncdb").returncode == 0
+    return variables
+
+
+def manage(env, *args):
+    command = [sys.executable, "manage.py", *args]
+    return subprocess.run(command, env=env, cwd=EXAMPLE, capture_output=True, text=True, timeout=120)
+
+
+def shell(env, program):
+    return manage(env, "shell", "--no-imports", "-c", textwrap.dedent(program))
+
+
+# Django's own connections do not survive being preloaded before gevent patches the process.
+@pytest.mark.parametrize("workers", ["--preload", "--worker-class=gevent"])
+def test_the_example_confirms_an_order_that_a_view_placed(workers, env, tmp_path):
+    port = free_port()
+    web = ["-m", "gunicorn", workers, "-b", f"{HOST}:{port}", "shop.wsgi"]
+    run = ["manage.py", "headrace", "run", "shop.handlers:worker"]
+    with (
+        Process([sys.executable, *web], log=tmp_path / "web.log", env=env, cwd=EXAMPLE) as server,
+        Process([sys.executable, *run], log=tmp_path / "worker.log", env=env, cwd=EXAMPLE) as worker,
+    ):
+        worker.wait_until(lambda: '"consumers": 1' in manage(env, "headrace", "status", "--json").stdout)
+        server.wait_until(lambda: is_listening(port))
+        form = {"Content-Type": "application/x-www-form-urlencoded"}
+        assert http.request(port, "/orders", "POST", "item=kettle", form) == (202, '{"id": 1}')
+        until(lambda: json.loads(http.request(port, "/orders/1")[1]) == {"state": "confirmed"})
+        assert worker.stop() == 0 and "concurrency 4" in worker.output()
+    release_port(port)
+
+
+def test_only_what_is_committed_is_published_and_as_it_was_then(env, vhost):
+    program = """
+        from contextlib import suppress
+        from django.db import transaction
+        from headrace import SyncPublisher
+        from headrace.integrations.django import publish_on_commit
+
+        SyncPublisher().declare("q")
+        with transaction.atomic():
+            publish_on_commit("missing", 0, id="astray")
+            publish_on_commit("q", body := {"n": 1}, type="kept")
+            body["n"] = 2
+            with suppress(ValueError), transaction.atomic():
+                publish_on_commit("q", "rolled back")
+                publish_on_commit("q", "a bad option ends the transaction", delay="1y")
+            SyncPublisher().publish("q", "before the commit")
+    """
+    done = shell(env, program)
+    assert done.returncode == 0 and "publishing message 'astray' to 'missing' failed" in done.stderr
+    first, second = asyncio.run(take(vhost, "q", 2))
+    assert first.body == b"before the commit"
+    assert (second.body, second.content_type, second.type) == (b'{"n":1}', "application/json", "kept")
+
+
+def test_the_file_overrides_the_settings_and_a_mistake_names_its_source(env, tmp_path):
+    (tmp_path / "over.toml").write_text("[queues.orders]\nconcurrency = 7\n")
+    program = """
+        from headrace import Config
+        print(Config.load().queue("orders").concurrency, Config.load().queue("orders").retry_delays[0])
+    """
+    assert shell(env | {"HEADRACE_CONFIG": str(tmp_path / "over.toml")}, program).stdout == "7 5.0\n"
+    (tmp_path / "typo.py").write_text("from shop.settings import *\nHEADRACE = {'broker': {'uri': 'x'}}")
+    done = manage(env | {"DJANGO_SETTINGS_MODULE": "typo"}, "headrace", "status")
+    assert (done.returncode, "settings.HEADRACE: broker.uri: unknown key" in done.stderr) == (2, True)
+
+
+def test_plain_run_sets_django_up_also_in_a_pool_process(env, vhost):
+    with (
+        WorkerGroup("shop.handlers", env=env, cwd=EXAMPLE) as fleet,
+        psycopg.connect(env["DATABASE_URL"], autocommit=True) as db,
+        SyncPublisher(vhost.config()) as publisher,
+    ):
+        worker = fleet.start({"HEADRACE_QUEUES__ORDERS__WORKLOAD": "cpu"})
+        worker.wait_ready()
+        db.execute("INSERT INTO shop_order VALUES (1, 'kettle', 'placed')")
+        publisher.publish("orders", 1)
+        until(lambda: db.execute("SELECT state FROM shop_order").fetchone() == ("confirmed",))
+    assert "orders.retry.5s" in [queue["name"] for queue in vhost.api("queues/{vhost}")]
