@@ -330,6 +330,13 @@ def test_a_zone_makes_a_clock_change_harmless(saved, first_hour, step, order, fo
     assert (reading.scenario.total, reading.scenario.duration, reading.warnings) == (1_440_000, 14_400, ())
 
 
+def test_rows_that_share_their_times_pass_through_the_repeated_hour(saved):
+    lines = night(AUTUMN, "%F %T", step=300).splitlines()[1:]
+    text = "Time,rate,queue\n" + "".join(f"{line},a\n{line},b\n" for line in lines)
+    assert saved(text, timezone=BERLIN, columns=("all",)).scenario.total == 2 * 1_440_000
+    assert saved(text, timezone=BERLIN, values="events").scenario.peak_rate == 2
+
+
 def test_a_clock_change_without_a_zone_is_named(saved):
     assert re.search("clock change.*--timezone", saved(night(SPRING, "%F %T")).warnings[0])
     assert "clock change" in saved(night(AUTUMN, "%F %T", step=60), values="events").warnings[0]

@@ -123,7 +123,8 @@ class DateReader:
         first, second = sorted((moment.timestamp(), moment.replace(fold=1).timestamp()))[:: self._direction]
         if self._previous is None:
             return first
-        return second if self._slack <= (self._previous - first) * self._direction <= _HOUR else first
+        behind = (self._previous - first) * self._direction
+        return second if self._slack <= behind <= _HOUR + self._slack else first
 
     def _parse(self, cell: Cell) -> datetime:
         if cell.text.isdecimal():  # 2025112809, with or without minutes and seconds

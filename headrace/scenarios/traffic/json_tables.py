@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -168,7 +168,7 @@ def _record_lines(file: TextFile) -> Iterator[tuple[int, Any]]:
             raise ConfigError(f"line {number} is not JSON, as the lines above it are.") from None
 
 
-def _records_table(records: Any) -> Table:
+def _records_table(records: Callable[[], Iterator[tuple[int, Any]]]) -> Table:
     keys = (key for _, record in islice(records(), SAMPLE_ROWS) for key in _fields(record))
     columns = list(dict.fromkeys(keys))[:_MAX_COLUMNS]
     if not columns:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from headrace.scenarios.traffic.dates import is_date
 from headrace.scenarios.traffic.numbers import Cell, is_amount
-from headrace.scenarios.traffic.request import Request
+from headrace.scenarios.traffic.request import EVERY_SERIES, Request
 from headrace.scenarios.traffic.tables import Row, Table, cell_at
 from headrace.scenarios.traffic.times import TimeReader, is_epoch, time_reader
 
@@ -65,4 +65,7 @@ class Layout:
             return map(self.time_cell, self.table.rows())
 
         title, zone = self.time[0].title, self.request.timezone
-        return time_reader(column, title, self.table.separator, zone, is_log=not self.values)
+        has_several = len(self.series) > 1 or (EVERY_SERIES in self.request.columns and bool(self.labels))
+        return time_reader(
+            column, title, self.table.separator, zone, times_repeat=has_several or not self.values
+        )

@@ -54,7 +54,12 @@ def is_epoch(text: str) -> bool:
 
 
 def time_reader(
-    column: Callable[[], Iterator[Cell]], title: str, separator: str, zone: tzinfo | None, *, is_log: bool
+    column: Callable[[], Iterator[Cell]],
+    title: str,
+    separator: str,
+    zone: tzinfo | None,
+    *,
+    times_repeat: bool,
 ) -> TimeReader:
     """The first cells settle the form. `column` is read further only where they cannot."""
     sample = [cell for cell in islice(column(), SAMPLE_ROWS) if is_time(cell.text)]
@@ -62,7 +67,7 @@ def time_reader(
     if is_clock(texts[0]):
         return TimeReader(_ClockReader(cell for cell in column() if is_clock(cell.text)))
     if is_date(texts[0]) or all(map(_DIGITS_ONLY_DATE.fullmatch, texts)):
-        day_first, slack = is_day_first(column()), _LOG_DISORDER if is_log else 0
+        day_first, slack = is_day_first(column()), _LOG_DISORDER if times_repeat else 0
         newest_first = _is_falling(sample, DateReader(None, day_first=day_first, newest_first=False, slack=0))
         return TimeReader(DateReader(zone, day_first=day_first, newest_first=newest_first, slack=slack), True)
     if _PANDAS_DAYS.match(texts[0]) or any(
