@@ -6,11 +6,12 @@ from typing import Any
 from headrace.config.k8s import NAME_LABEL
 from headrace.manifests import names
 from headrace.manifests.dashboard import dashboard
-from headrace.manifests.render import Because
+from headrace.manifests.render import Because, plain
 from headrace.manifests.site import Object, Site
 
 API = "monitoring.coreos.com/v1"
 SCRAPE_INTERVAL = "15s"
+_MOST_RULE_BYTES = 200_000  # `kubectl apply` keeps a copy of an object in an annotation, of at most 256 KiB
 
 
 def pod_monitor(site: Site) -> Object:
@@ -30,8 +31,22 @@ def keda_monitor(site: Site) -> Object:
     return site.object(API, "ServiceMonitor", f"{site.name}-keda", spec=spec)
 
 
-def prometheus_rule(site: Site, groups: dict[str, Any]) -> Object:
-    return site.object(API, "PrometheusRule", site.name, spec=groups)
+def prometheus_rules(site: Site, rule_file: dict[str, Any]) -> list[Object]:
+    """One object, or several where one would be too large to apply."""
+    parts: list[list[Object]] = []
+    room = 0
+    for group in rule_file["groups"]:
+        size = len(json.dumps(group, default=plain))
+        if size > room:
+            parts.append([])
+            room = _MOST_RULE_BYTES
+        parts[-1].append(group)
+        room -= size
+    suffixes = ["", *(f"--{number}" for number in range(2, len(parts) + 1))]
+    return [
+        site.object(API, "PrometheusRule", site.name + suffix, spec={"groups": groups})
+        for suffix, groups in zip(suffixes, parts, strict=True)
+    ]
 
 
 def dashboard_config_map(site: Site) -> Object:

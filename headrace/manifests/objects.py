@@ -47,7 +47,7 @@ def object_files(config: Config, fleets: list[Fleet], site: Site) -> list[Object
         scaled_objects = {fleet.queue: site.name_of(fleet) for fleet in fleets if uses_keda}
         alerts = alert_groups(config, fleets, site.scope(config.broker.vhost), scaled_objects)
         monitors = [monitoring.pod_monitor(site), *([monitoring.keda_monitor(site)] if uses_keda else [])]
-        files.append(ObjectFile("monitoring.yaml", [*monitors, monitoring.prometheus_rule(site, alerts)]))
+        files.append(ObjectFile("monitoring.yaml", [*monitors, *monitoring.prometheus_rules(site, alerts)]))
         files.append(ObjectFile(DASHBOARD_FILE, [monitoring.dashboard_config_map(site)]))
     return files
 

@@ -75,6 +75,13 @@ def test_awkward_names_certificates_extreme_settings_a_router_and_a_relay_are_ac
     assert_accepted(cluster, generate(tmp_path, toml, "--autoscaler", autoscaler, "--name", "n" * 24))
 
 
+def test_the_alerts_of_a_hundred_queues_are_split_to_fit_an_apply(cluster, tmp_path):
+    out = generate(tmp_path, "".join(f"[queues.q{number}]\n" for number in range(100)), "--namespace", "any")
+    groups = [group for rule in objects(out, "PrometheusRule") for group in rule["spec"]["groups"]]
+    assert len({group["name"] for group in groups if "queue" in group["name"]}) == 100
+    cluster.kubectl("apply", "-f", out / "monitoring.yaml", "-n", cluster.restricted_namespace("many"))
+
+
 def test_the_server_does_refuse_an_unknown_field_and_a_lax_pod(cluster):
     options = ["--dry-run=server", "-n", cluster.restricted_namespace("any")]
     scaler, deployment = only(EXAMPLES[-1], "ScaledObject"), only(EXAMPLES[-1], "Deployment")

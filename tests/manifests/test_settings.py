@@ -107,6 +107,16 @@ def test_a_change_rolls_only_the_pods_that_use_it(tmp_path, old, new, rolled, de
     assert (first_job != second_job) == declares
 
 
+def test_the_jobs_own_command_and_config_declare_a_binding(tmp_path, vhost, headrace):
+    toml = f'{ORDERS}retry_delays = []\nbindings = [{{ exchange = "amq.fanout" }}]\n{SCALING}min_replicas = 0'
+    out = generate(tmp_path, toml, QUIET)
+    (tmp_path / "headrace.toml").write_text(load(out / "config.yaml")[0]["data"]["headrace.toml"])
+    assert headrace(*container(only(out, "Job"))["args"], env=vhost.env()).returncode == 0
+    assert [each["destination"] for each in vhost.api("exchanges/{vhost}/amq.fanout/bindings/source")] == [
+        "orders"
+    ]
+
+
 def test_the_job_declares_the_chosen_queues_and_gets_a_new_name_with_a_new_image(tmp_path):
     first = only(generate(tmp_path, ORDERS, QUIET, "--queue", "other"), "Job")
     assert container(first)["args"] == ["declare", "--wait", "5m", "--queue", "other"]
