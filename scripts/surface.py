@@ -81,8 +81,9 @@ def _metrics() -> Iterator[str]:
     yield from (
         f"metric histogram {each.name} {{queue}}" for each in (metrics.HANDLER_SECONDS, metrics.WAIT_SECONDS)
     )
-    relay = (ROOT / "headrace/jobs/metrics.py").read_text()
-    yield from (f"metric gauge {name}" for name in re.findall(r'MetricFamily\(\s*"(\w+)"', relay))
+    collectors = "".join((ROOT / "headrace" / each / "metrics.py").read_text() for each in ("jobs", "scaler"))
+    for kind, name in re.findall(r'(\w+)MetricFamily\(\s*"(\w+)"', collectors):
+        yield f"metric {kind.lower()} {name}"
     for label, values in {
         "outcome": metrics.OUTCOMES,
         "reason": metrics.REASONS,

@@ -32,6 +32,12 @@ class Fleet:
         return ". ".join(self.sizing.prefetch.working) + "."
 
     @property
+    def backlog_target(self) -> tuple[int, str]:
+        """The target of the backlog trigger, and its reason. In measured mode that is the safety net."""
+        key = "safety_target" if self.scaling.rule else "depth_target"
+        return getattr(self.scaling, key), self.scaling.reasons[key]
+
+    @property
     def drain_reason(self) -> str:
         return (
             f"The slowest message (timeout, {format_duration(self.settings.timeout)}) "
@@ -75,7 +81,7 @@ def _plan(config: Config, queue: str, known: list[str]) -> Fleet:
     sizing = size_queues(config, [queue], pod)[queue]
     scaling = derive_scaling(queue, settings, sizing, pod.cpus)
     warnings = [*sizing.prefetch.warnings, *scaling.warnings]
-    if _is_full_before_scaling(settings, sizing, scaling):
+    if not scaling.rule and _is_full_before_scaling(settings, sizing, scaling):
         warnings.append(
             f"The queue is full at max_length ({settings.max_length:,}) before its backlog asks for another "
             "pod. Raise max_length, or lower max_wait or target_backlog."

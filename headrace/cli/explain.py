@@ -12,12 +12,13 @@ from headrace.capacity.fleets import Fleet, plan_fleets
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
 from headrace.core.units import format_duration, format_rate, format_size
+from headrace.planner.page import about
 
 
 class _Step(NamedTuple):
     key: str
     label: str
-    value: float | None
+    value: float | str | None
     shown: str
     reason: str
 
@@ -26,9 +27,10 @@ class _Step(NamedTuple):
 @click.option(
     "--queue", "queues", multiple=True, metavar="NAME", help="Only this queue; repeatable. Default: all."
 )
+@click.option("--live", is_flag=True, help="Also ask the running workers for their measured handler time.")
 @config_option
 @json_option
-def command(queues: tuple[str, ...], config_path: Path | None, as_json: bool) -> None:
+def command(queues: tuple[str, ...], live: bool, config_path: Path | None, as_json: bool) -> None:
     """Show every number that follows from the config, and why.
 
     Each queue is sized for a pod of its own, as `headrace k8s` deploys it.
@@ -37,18 +39,20 @@ def command(queues: tuple[str, ...], config_path: Path | None, as_json: bool) ->
     Example:
       headrace explain --queue orders
     """
-    fleets = plan_fleets(Config.load(config_path), queues)
+    config = Config.load(config_path)
+    fleets = plan_fleets(config, queues)
+    measured = _measured_steps(config, fleets) if live else {}
+    explained = [(fleet, _steps(fleet, measured.get(fleet.queue))) for fleet in fleets]
     if as_json:
-        echo_json({"queues": {fleet.queue: _report(fleet) for fleet in fleets}})
+        echo_json({"queues": {fleet.queue: _report(fleet, steps) for fleet, steps in explained}})
         return
-    click.echo("\n\n".join("\n".join(_lines(fleet)) for fleet in fleets))
+    click.echo("\n\n".join("\n".join(_lines(fleet, steps)) for fleet, steps in explained))
     for fleet in fleets:
         for warning in fleet.warnings:
             warn(warning)
 
 
-def _report(fleet: Fleet) -> dict[str, object]:
-    steps = _steps(fleet)
+def _report(fleet: Fleet, steps: list[_Step]) -> dict[str, object]:
     return {step.key: step.value for step in steps} | {
         "reasons": {step.key: step.reason for step in steps},
         "declares": fleet.declares,
@@ -56,20 +60,20 @@ def _report(fleet: Fleet) -> dict[str, object]:
     }
 
 
-def _lines(fleet: Fleet) -> Iterator[str]:
+def _lines(fleet: Fleet, steps: list[_Step]) -> Iterator[str]:
     settings = fleet.settings
     yield click.style(fleet.queue, bold=True) + (
         f": {settings.workload} workload, {format_size(settings.message_size)} messages, typically "
         f"{format_duration(settings.handler_time)} and at most {format_duration(settings.timeout)}"
     )
     width = max(70, min(120, shutil.get_terminal_size().columns))
-    for step in _steps(fleet):
+    for step in steps:
         start = f"  {step.label:<17}{step.shown:>9}  "
         yield textwrap.fill(step.reason, width, initial_indent=start, subsequent_indent=" " * 30)
     yield f"  Declares: {', '.join(fleet.declares) or 'nothing'}"
 
 
-def _steps(fleet: Fleet) -> list[_Step]:
+def _steps(fleet: Fleet, measured: _Step | None) -> list[_Step]:
     pod, sizing, prefetch = fleet.pod, fleet.sizing, fleet.sizing.prefetch
     drain, grace = sizing.drain_seconds, sizing.grace_seconds
     return [
@@ -79,8 +83,41 @@ def _steps(fleet: Fleet) -> list[_Step]:
         _Step("concurrency", "Concurrency", prefetch.concurrency, f"{prefetch.concurrency:,}", _slots(fleet)),
         _Step("drain_seconds", "Drain", drain, format_duration(drain), fleet.drain_reason),
         _Step("grace_seconds", "Grace period", grace, f"{grace}s", fleet.grace_reason),
+        *_handler_steps(fleet, measured),
         *_scaling_steps(fleet),
     ]
+
+
+def _handler_steps(fleet: Fleet, measured: _Step | None) -> Iterator[_Step]:
+    seconds, mode = fleet.settings.handler_time, fleet.settings.scaling.mode
+    use = "From handler_time, until workers report." if fleet.scaling.rule else "From handler_time."
+    hint = " --live shows what they measure." if fleet.scaling.rule and not measured else ""
+    yield _Step("handler_seconds", "Handler time", seconds, format_duration(seconds), use + hint)
+    if measured:
+        yield measured
+    yield _Step("mode", "Scaling mode", mode, mode, fleet.scaling.reasons["rule"])
+
+
+def _measured_steps(config: Config, fleets: list[Fleet]) -> dict[str, _Step]:
+    from headrace.cli.interrupts import run_async
+    from headrace.operations.reports import collect_reports, handler_seconds
+
+    def step(fleet: Fleet) -> _Step:
+        seconds, workers = handler_seconds(reports[fleet.queue]), len(reports[fleet.queue])
+        shown, reason = (
+            "unknown",
+            "No call has ended or is running just now." if workers else "No worker reports.",
+        )
+        if seconds is not None:
+            shown = about(seconds)
+            reason = (
+                f"{seconds / fleet.settings.handler_time:.2g} times handler_time, by the latest reports of "
+                f"{workers:,} worker{'s' * (workers > 1)}."
+            )
+        return _Step("measured_handler_seconds", "Measured", seconds, shown, reason)
+
+    reports = run_async(collect_reports(config, [fleet.queue for fleet in fleets]))
+    return {fleet.queue: step(fleet) for fleet in fleets}
 
 
 def _slots(fleet: Fleet) -> str:
@@ -110,7 +147,11 @@ def _scaling_steps(fleet: Fleet) -> Iterator[_Step]:
             ("polling_interval", "Polling", format_duration),
             ("cooldown", "Cooldown", format_duration),
         ]
+    explained = {field: (getattr(fleet.scaling, field), fleet.scaling.reasons[field]) for field, *_ in fields}
+    explained["depth_target"] = fleet.backlog_target
+    if fleet.scaling.rule:
+        explained["rate_target"] = None, "The scaler counts arrivals itself, retries included."
     for field, label, show in fields:
-        value = getattr(fleet.scaling, field)
+        value, reason = explained[field]
         key = f"{field}_seconds" if show is format_duration else field
-        yield _Step(key, label, value, "off" if value is None else show(value), fleet.scaling.reasons[field])
+        yield _Step(key, label, value, "off" if value is None else show(value), reason)

@@ -147,8 +147,9 @@ def _site(config: Config, image: str | None, app: str | None, **options: Any) ->
 
 def _summary(fleet: Fleet, site: Site) -> str:
     least = max(fleet.scaling.min_replicas, site.autoscaler == "hpa")
+    rule = "by measured work" if fleet.scaling.rule else f"one per {fleet.scaling.depth_target:,} messages"
     return (
-        f"{least:,} to {fleet.scaling.max_replicas:,} pods, one per {fleet.scaling.depth_target:,} messages; "
+        f"{least:,} to {fleet.scaling.max_replicas:,} pods, {rule}; "
         f"prefetch {fleet.sizing.prefetch.prefetch:,}; grace period {fleet.sizing.grace_seconds:,}s"
     )
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "demo": "Replay a burst into a local broker and account for every message.",
     "broker": "Run a throwaway RabbitMQ on this machine.",
     "run": "Run a worker.",
+    "scaler": "Tell the autoscaler how many pods the measured work needs.",
     "replay": "Publish a burst on schedule.",
     "prefetch": "Compute a prefetch and show the working.",
     "explain": "Show every derived number and its reason.",
@@ -42,6 +43,8 @@ def _load(name: str) -> click.Command | None:  # noqa: C901
             from headrace.cli.broker import command
         case "run":
             from headrace.cli.run import command
+        case "scaler":
+            from headrace.cli.scaler import command
         case "replay":
             from headrace.cli.replay import command
         case "prefetch":

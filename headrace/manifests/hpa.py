@@ -24,8 +24,11 @@ def thousandths(number: float) -> str:
 
 def autoscaler(fleet: Fleet, site: Site) -> Object:
     name, scaling, why = site.name_of(fleet), fleet.scaling, fleet.scaling.reasons
-    targets = {"backlog": Because(str(scaling.depth_target), why["depth_target"])}
-    if scaling.rate_target:
+    target, reason = fleet.backlog_target
+    targets = {"backlog": Because(str(target), reason)}
+    if scaling.rule:
+        targets["measured"] = Because("1", why["rule"])
+    elif scaling.rate_target:
         targets["arrivals"] = Because(thousandths(scaling.rate_target), why["rate_target"])
     floor = why["min_replicas"] if scaling.min_replicas else "A plain HPA cannot scale to zero."
     spec = {
@@ -55,10 +58,14 @@ def adapter_values(fleets: list[Fleet], site: Site, scope: Scope) -> dict[str, A
         rates = " or ".join(f"sum(rate({series}[1m]))" for series in scope.published(fleet.queue))
         # Before the first publish there is no such series, and a failing metric would forbid scale-in.
         arrivals = f"{rates} or 0 * max({depth})"
-        for metric, query in (("backlog", f"max({depth})"), ("arrivals", arrivals)):
+        answer = scope.worker("headrace_scaler_replicas", queue=fleet.queue)
+        second = (
+            ("measured", answer, f"max({answer})") if fleet.scaling.rule else ("arrivals", depth, arrivals)
+        )
+        for metric, series, query in (("backlog", depth, f"max({depth})"), second):
             rules.append(
                 {
-                    "seriesQuery": depth,
+                    "seriesQuery": series,
                     "resources": {"namespaced": False},
                     "name": {"as": _metric_name(fleet, site, metric)},
                     "metricsQuery": query,

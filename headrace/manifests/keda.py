@@ -12,6 +12,7 @@ from headrace.core.units import format_duration
 from headrace.manifests.hpa import behavior, thousandths
 from headrace.manifests.pod_config import MANAGEMENT_KEY, TLS_SWITCH, PodSetup
 from headrace.manifests.render import Because
+from headrace.manifests.scaler import scaler_url
 from headrace.manifests.site import Object
 
 _DEFAULT_POLLING_SECONDS = 30
@@ -69,7 +70,7 @@ def _annotations(fleet: Fleet, adopts_hpa: bool) -> dict[str, Because]:
         annotations["scaledobject.keda.sh/transfer-hpa-ownership"] = Because(
             "true", "An earlier output made a plain HPA. KEDA takes it over, and would otherwise refuse this."
         )
-    if not fleet.scaling.rate_target:
+    if not (fleet.scaling.rate_target or fleet.scaling.rule):
         annotations["headrace/depth-alone"] = Because("true", fleet.scaling.reasons["rate_target"])
     return annotations
 
@@ -96,15 +97,16 @@ def _around_zero(fleet: Fleet) -> dict[str, Because]:
 
 def _triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
     scaling, why = fleet.scaling, fleet.scaling.reasons
-    depth = str(scaling.depth_target)
-    wanted = [("backlog", fleet.queue, "QueueLength", Because(depth, why["depth_target"]))]
-    if scaling.rate_target and not fleet.settings.single_active_consumer:
+    target, reason = fleet.backlog_target
+    depth = str(target)
+    wanted = [("backlog", fleet.queue, "QueueLength", Because(depth, reason))]
+    if scaling.rate_target and not scaling.rule and not fleet.settings.single_active_consumer:
         rate = Because(thousandths(scaling.rate_target), why["rate_target"])
         wanted.append(("arrivals", fleet.queue, "MessageRate", rate))
     if not scaling.min_replicas and has_suspect_queue(fleet.settings):
         wake = Because(depth, "Messages that were held during two crashes wait here, and need a pod too.")
         wanted.append(("suspects", suspect_queue(fleet.queue), "QueueLength", wake))
-    return [
+    triggers = [
         {
             "type": "rabbitmq",
             "name": name,
@@ -114,6 +116,18 @@ def _triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
         }
         for name, queue, mode, value in wanted
     ]
+    return [_measured_trigger(fleet, setup), *triggers] if scaling.rule else triggers
+
+
+def _measured_trigger(fleet: Fleet, setup: PodSetup) -> Object:
+    metadata = {
+        "url": Because(
+            scaler_url(fleet, setup), "An overlay that renames or moves the Service must patch this."
+        ),
+        "valueLocation": "replicas",
+        "targetValue": Because("1", fleet.scaling.reasons["rule"]),
+    }
+    return {"type": "metrics-api", "name": "measured", "metricType": "AverageValue", "metadata": metadata}
 
 
 def _address(queue: str, setup: PodSetup) -> dict[str, Any]:

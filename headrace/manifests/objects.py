@@ -15,6 +15,7 @@ from headrace.manifests.folder import BROKER_FILE
 from headrace.manifests.pod_config import PodSetup
 from headrace.manifests.pods import disruption_budget
 from headrace.manifests.rabbitmq import broker_objects
+from headrace.manifests.scaler import scaler_objects
 from headrace.manifests.site import Object, Site
 from headrace.manifests.workers import relay_deployment, worker_deployment
 
@@ -40,6 +41,8 @@ def object_files(config: Config, fleets: list[Fleet], site: Site) -> list[Object
     if job := declare_job(fleets, setup):
         files.append(ObjectFile("declare.yaml", [job]))
     files += [_fleet_file(fleet, setup) for fleet in fleets]
+    if measured := [fleet for fleet in fleets if fleet.scaling.rule]:
+        files.append(ObjectFile("scaler.yaml", scaler_objects(measured, setup)))
     if uses_jobs(config):
         relay = [relay_deployment(setup), disruption_budget(site, site.relay_name)]
         files.append(ObjectFile("relay.yaml", relay))

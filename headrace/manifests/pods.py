@@ -62,7 +62,9 @@ def container(setup: PodSetup, name: str, args: list[str], resources: Because) -
     }
 
 
-def serving(setup: PodSetup, startup_time: float, grace: int) -> Object:
+def serving(
+    setup: PodSetup, startup_time: float, grace: int, ready: str = "Ready means connected and taking work."
+) -> Object:
     """The port and the probes of a container that serves our endpoints."""
     startup = max(_STARTUP_SECONDS, 4 * startup_time)
     return {
@@ -75,7 +77,7 @@ def serving(setup: PodSetup, startup_time: float, grace: int) -> Object:
             "It may fail for a grace period, so a handler that blocks the loop can finish. "
             "Losing the broker does not fail it.",
         ),
-        "readinessProbe": Because(_probe("/readyz", 5, 15), "Ready means connected and taking work."),
+        "readinessProbe": Because(_probe("/readyz", 5, 15), ready),
     }
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -49,18 +49,18 @@ class FleetReports:
         if self._latest.pop(report.instance, None) or len(self._latest) < MAX_REPLICAS:
             self._latest[report.instance] = time.monotonic(), report
 
+    def on_listening(self) -> None:
+        self.problem, self._listening_since = None, self._listening_since or time.monotonic()
+
     async def listen(self, link: Link) -> None:
         """Receive reports until cancelled, through any outage."""
         backoff = Backoff()
-
-        def on_listening() -> None:
-            backoff.reset()
-            self.problem, self._listening_since = None, self._listening_since or time.monotonic()
-
         while True:
             try:
-                await receive_reports(link, self.queue, self.receive, on_listening)
+                await receive_reports(link, self.queue, self.receive, self.on_listening)
             except BrokerError as error:
+                if self.is_complete:
+                    backoff.reset()
                 self.problem, self._listening_since = error, None
             await asyncio.sleep(10 if isinstance(self.problem, ReportsRefused) else backoff.next())
 
@@ -89,3 +89,11 @@ async def collect_reports(config: Config, queues: Iterable[str]) -> dict[str, li
                     raise fleet.problem
                 await asyncio.sleep(0.05)
         return {queue: fleet.reports() for queue, fleet in fleets.items()}
+
+
+def handler_seconds(reports: Sequence[Report]) -> float | None:
+    """The mean time of the calls that have just ended, or with none of those, of the running ones so far."""
+    if calls := sum(report.calls_per_second for report in reports):
+        return sum(report.work_per_second for report in reports) / calls
+    running = sum(report.running for report in reports)
+    return sum(report.running_seconds for report in reports) / running if running else None

@@ -27,6 +27,7 @@ IN_FLIGHT = Gauge("headrace_in_flight", "Messages that occupy a handler slot.", 
 BUFFERED = Gauge("headrace_buffered", "Messages held that wait for a handler slot.", _QUEUE)
 PREFETCH = Gauge("headrace_prefetch", "The prefetch in force.", _QUEUE)
 CONCURRENCY = Gauge("headrace_concurrency", "Handler slots.", _QUEUE)
+CONFIGURED = Gauge("headrace_configured_handler_seconds", "The config's handler_time.", _QUEUE)
 PAUSED = Gauge("headrace_paused", "1 while consuming is paused because most calls fail.", _QUEUE)
 OVERDUE = Gauge("headrace_overdue_handlers", "Handlers that timed out and cannot be stopped.", _QUEUE)
 STALLED = Gauge("headrace_stalled", "1 while a queue has work and makes no progress.", ["queue", "reason"])

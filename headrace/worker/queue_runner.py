@@ -84,6 +84,7 @@ class QueueRunner:
                     queue, shared.links.consuming, shared.links.copying, always=is_measured
                 )
         _export(queue, self.scheduler)
+        metrics.CONFIGURED.labels(queue).set(settings.handler_time)
 
     async def prepare(self) -> None:
         await self.source.prepare()

@@ -8,6 +8,7 @@ from headrace.manifests.alerts.bus import bus_alerts
 from headrace.manifests.alerts.core import queue_alerts, reconnect_storm
 from headrace.manifests.alerts.jobs import job_alerts
 from headrace.manifests.alerts.keda import keda_alerts
+from headrace.manifests.alerts.scaler import scaler_alerts
 from headrace.manifests.promql import Scope
 
 
@@ -21,6 +22,8 @@ def alert_groups(
     groups = {}
     for fleet in fleets:
         alerts = [*queue_alerts(fleet, scope), *(bus_alerts(config.bus, scope) if fleet.is_router else ())]
+        if fleet.scaling.rule:
+            alerts += scaler_alerts(fleet, scope)
         if scaled_objects:
             alerts += keda_alerts(fleet, scaled_objects[fleet.queue], scope)
         groups[f"headrace queue {fleet.queue}"] = [alert.rule(queue=fleet.queue) for alert in alerts]

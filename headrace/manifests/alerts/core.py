@@ -79,13 +79,18 @@ def _dead_letters(fleet: Fleet, scope: Scope) -> Alert:
 def _at_maximum(fleet: Fleet, scope: Scope) -> Alert:
     most, target = fleet.scaling.max_replicas, fleet.scaling.depth_target
     workers = f"count({scope.worker('headrace_prefetch', queue=fleet.queue)})"
+    wants_more = f"{_gauge('messages', fleet, scope)} > {most * target}"
+    reason = f"{most:,} pods × a target of {target:,} messages each."
+    if fleet.scaling.rule:
+        wants_more = f"max({scope.worker('headrace_scaler_replicas', queue=fleet.queue)}) >= {most}"
+        reason = "The scaler never asks for more than the ceiling."
     return Alert(
         "HeadraceAtMaxReplicas",
         "warning",
-        f"{_gauge('messages', fleet, scope)} > {most * target}\nand {workers} >= {most}",
+        f"{wants_more}\nand {workers} >= {most}",
         15,
         f"All {most:,} workers of {fleet.queue} run, and the backlog asks for more.",
-        f"{most:,} pods × a target of {target:,} messages each.",
+        reason,
         "Raise the ceiling that `headrace explain` names, if the dependency can take it.",
     )
 

@@ -1,6 +1,36 @@
-"""The rows for the event bus and jobs, which not everyone uses."""
+"""The rows for measured scaling, the event bus and jobs, which not everyone uses."""
 
-from headrace.manifests.dashboard.queries import WORKERS, Panel, rate
+from headrace.manifests.dashboard.queries import WORKERS, Panel, highest, rate
+
+SCALER = (
+    Panel(
+        "Pods needed",
+        "short",
+        "The scaler's answer, beside the workers that it hears and those that consume without reporting.",
+        {
+            "{{queue}} needed": highest("headrace_scaler_replicas"),
+            "{{queue}} {{state}}": highest("headrace_scaler_workers", "queue, state"),
+        },
+    ),
+    Panel(
+        "Measured handler time",
+        "s",
+        "The time behind the scaler's answer. It is the configured one until a worker has reported.",
+        {
+            "{{queue}} measured": highest("headrace_scaler_handler_seconds"),
+            "{{queue}} configured": highest("headrace_configured_handler_seconds"),
+        },
+    ),
+    Panel(
+        "Saturated or blind",
+        "short",
+        "Saturated is 1 while more pods add no throughput. Blind is 1 while a scaler cannot read the queue.",
+        {
+            "{{queue}} saturated": highest("headrace_scaler_saturated"),
+            "{{queue}} blind": highest("headrace_scaler_blind"),
+        },
+    ),
+)
 
 BUS = (
     Panel(
@@ -57,4 +87,4 @@ JOBS = (
     ),
 )
 
-FOLDED_ROWS = {"Event bus": BUS, "Jobs": JOBS}
+FOLDED_ROWS = {"Measured scaling": SCALER, "Event bus": BUS, "Jobs": JOBS}

@@ -29,6 +29,11 @@ def total(metric: str) -> str:
     return f"sum by (queue) ({metric}{{{WORKERS}}})"
 
 
+def highest(metric: str, by: str = "queue") -> str:
+    """For a gauge that several pods report alike."""
+    return f"max by ({by}) ({metric}{{{WORKERS}}})"
+
+
 def sampled(metric: str) -> str:
     return f"sum by (queue) (sum_over_time({metric}{{{WORKERS}}}[$__rate_interval]))"
 

@@ -6,6 +6,7 @@ from headrace.manifests.dashboard.queries import (
     WORKERS,
     Panel,
     depth,
+    highest,
     keda,
     of_broker,
     quantile,
@@ -91,8 +92,10 @@ SCALING = (
     Panel(
         "Handler time",
         "s",
-        "The autoscaler's targets assume handler_time. If the mean is far from it, change the config.",
+        "Measured, beside the config's handler_time. In fixed mode the autoscaler's targets assume that, "
+        "so change it if the mean is far away.",
         {
+            "{{queue}} configured": highest("headrace_configured_handler_seconds"),
             "{{queue}} mean": f"{rate('headrace_handler_seconds_sum')} / "
             + rate("headrace_handler_seconds_count"),
             "{{queue}} p99": quantile(0.99, "headrace_handler_seconds"),

@@ -1,0 +1,35 @@
+"""`headrace scaler`: the server behind measured scaling."""
+
+from pathlib import Path
+
+import click
+
+from headrace.cli.logs import set_up_logging
+from headrace.cli.options import config_option
+from headrace.cli.serving import serve
+from headrace.config import Config
+from headrace.scaler.service import STOP_SECONDS, Scaler
+
+
+@click.command("scaler")
+@click.option(
+    "--queue",
+    "queues",
+    multiple=True,
+    metavar="NAME",
+    help="Only this queue; repeatable. Default: all in measured mode.",
+)
+@config_option
+def command(queues: tuple[str, ...], config_path: Path | None) -> None:
+    """Serve /scale/QUEUE on the metrics port: the pods that the measured work needs, and why.
+
+    It runs until SIGTERM or Ctrl-C, needs only the broker, and stores nothing. Several can run at once.
+
+    \b
+    Example:
+      headrace scaler &
+      curl localhost:9808/scale/orders
+    """
+    config = Config.load(config_path)
+    set_up_logging(config.log)
+    serve(Scaler(config, queues).run, stop_within=STOP_SECONDS)

@@ -1,0 +1,59 @@
+"""The scaler's Deployment and Service, for the queues in measured mode."""
+
+from urllib.parse import quote
+
+from headrace.capacity.fleets import Fleet
+from headrace.config.k8s import NAME_LABEL
+from headrace.manifests import names
+from headrace.manifests.pod_config import PodSetup, digest
+from headrace.manifests.pods import SMALL, container, deployment, disruption_budget, serving
+from headrace.manifests.render import Because
+from headrace.manifests.site import Object
+
+_GRACE_SECONDS = 20
+_WARM_SECONDS = 30
+
+
+def scaler_objects(fleets: list[Fleet], setup: PodSetup) -> list[Object]:
+    """`fleets` are those in measured mode."""
+    name = _name(setup)
+    args = ["scaler", *(f"--queue={fleet.queue}" for fleet in fleets)]
+    resources = Because(SMALL, "It runs none of your code, and holds one report for each worker.")
+    probes = serving(
+        setup, 0, _GRACE_SECONDS, ready="Ready means that it reads the broker and has an answer."
+    )
+    pod = {
+        "terminationGracePeriodSeconds": Because(_GRACE_SECONDS, "A scaler exits within 15s."),
+        "containers": [container(setup, "scaler", args, resources) | probes],
+    }
+    service = {
+        "selector": {NAME_LABEL: name},
+        "ports": [{"name": "metrics", "port": setup.port, "targetPort": "metrics"}],
+    }
+    return [
+        deployment(
+            setup,
+            name,
+            pod,
+            digest=digest([setup.sections["pod"], *map(setup.worker_digest, fleets)]),
+            note="Says how many pods the measured work needs. It keeps nothing across a restart.",
+            replicas=Because(2, "Each hears every report and answers alone, so one may be lost."),
+            minReadySeconds=Because(
+                _WARM_SECONDS, "In a rollout, a new one measures before an old one goes."
+            ),
+        ),
+        setup.site.object("v1", "Service", name, spec=service),
+        disruption_budget(setup.site, name),
+    ]
+
+
+def scaler_url(fleet: Fleet, setup: PodSetup) -> str:
+    """With a namespace, because KEDA calls from another."""
+    host = f"{_name(setup)}.{setup.site.runs_in or 'default'}.svc"
+    return f"http://{host}:{setup.port}/scale/{quote(fleet.queue, safe='')}"
+
+
+def _name(setup: PodSetup) -> str:
+    """The workers of a queue that is called `scaler` keep the plain name."""
+    separator = "--" if names.SCALER in setup.config.queues else "-"
+    return f"{setup.site.name}{separator}{names.SCALER}"

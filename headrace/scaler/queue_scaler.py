@@ -1,0 +1,109 @@
+"""One queue inside the scaler: its depth and its reports go into the rule, and the answer is kept ready."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import NamedTuple
+
+from headrace.capacity.rule import Answer, Rule
+from headrace.capacity.samples import SAMPLE_SECONDS, Sample
+from headrace.capacity.scaling import SYNC_SECONDS, RuleSettings
+from headrace.core.errors import HeadraceError
+from headrace.core.timing import Throttle
+from headrace.operations.reports import FleetReports
+from headrace.scaler.depth import Depth, DepthReader, NoSuchQueue
+
+log = logging.getLogger("headrace")
+
+FRESH_SECONDS = 10.0
+_MISSING_SECONDS = 5.0  # each look at a missing queue is a line in the broker's log
+
+
+class _Reading(NamedTuple):
+    answer: Answer
+    time: float
+    is_ready: bool
+
+
+class QueueScaler:
+    """`run` takes a sample every second. `answer` and `is_ready` may be asked from any thread."""
+
+    def __init__(self, queue: str, settings: RuleSettings, depth: DepthReader, fleet: FleetReports) -> None:
+        self.queue = queue
+        self.fleet = fleet
+        self.reporting = self.silent = 0  # workers, at the last sample
+        self._rule = Rule(settings)
+        self._depth = depth
+        self._told: Answer | None = None
+        self._telling = Throttle(SYNC_SECONDS)
+        opening = Answer(0, settings.handler_time, False, "")
+        self._last = _Reading(_blind(opening, "The scaler has only just started"), time.monotonic(), False)
+
+    def answer(self) -> Answer:
+        last = self._last
+        return last.answer if _is_fresh(last) else _blind(last.answer, "The queue's source does not answer")
+
+    def is_ready(self) -> bool:
+        """Whether it knows as much as another replica can. A missing queue is missing for all of them."""
+        return self._last.is_ready and _is_fresh(self._last)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(await self.sample())
+
+    async def sample(self) -> float:
+        """Returns the seconds until the next."""
+        try:
+            async with asyncio.timeout(FRESH_SECONDS):
+                depth = await self._depth.read()
+        except (HeadraceError, TimeoutError) as error:
+            is_missing, why = isinstance(error, NoSuchQueue), str(error).rstrip(".") or "no answer"
+            self._keep(_blind(self._last.answer, f"The queue cannot be read ({why})"), is_ready=is_missing)
+            return _MISSING_SECONDS if is_missing else SAMPLE_SECONDS
+        # A paused worker is no consumer, so until all have been heard a paused fleet looks like none.
+        if self.fleet.is_complete or self.fleet.problem:
+            self._keep(self._decide(depth), is_ready=True)
+        else:
+            self._keep(_blind(self._last.answer, "The first reports are on their way"), is_ready=False)
+        return SAMPLE_SECONDS
+
+    def _decide(self, depth: Depth) -> Answer:
+        fleet, now = self.fleet, time.monotonic()
+        reports = [report for report in fleet.reports() if not report.stopping]
+        loads, paused = [report.load for report in reports], sum(report.paused for report in reports)
+        self._rule.observe(Sample.of(now, depth.waiting, depth.workers, loads, paused))
+        self.reporting, self.silent = len(reports), max(0, depth.workers - len(reports))
+        answer = self._rule.answer(now)
+        if fleet.problem:
+            return answer._replace(reason=f"{answer.reason} Reports cannot be read: {fleet.problem}")
+        return answer
+
+    def _keep(self, answer: Answer, *, is_ready: bool) -> None:
+        self._last = _Reading(answer, time.monotonic(), is_ready)
+        self._tell(answer)
+
+    def _tell(self, answer: Answer) -> None:
+        """Log a change of state at once, and a change in the count once for each look of the HPA."""
+        told = self._told
+        is_news = told is None or (told.blind, told.saturated) != (answer.blind, answer.saturated)
+        differs = told is not None and (
+            told.reason != answer.reason
+            if answer.blind
+            else math.ceil(told.replicas) != math.ceil(answer.replicas)
+        )
+        if is_news or (differs and self._telling.is_due()):
+            self._told = answer
+            is_starting = self.fleet.problem is None and not self.fleet.is_complete
+            level = (
+                logging.WARNING if (answer.blind and not is_starting) or answer.saturated else logging.INFO
+            )
+            log.log(level, "%s: %s", self.queue, answer.reason, extra={"queue": self.queue})
+
+
+def _is_fresh(reading: _Reading) -> bool:
+    return time.monotonic() - reading.time <= FRESH_SECONDS
+
+
+def _blind(last: Answer, why: str) -> Answer:
+    return last._replace(saturated=False, blind=True, reason=f"{why}, so the fleet holds.")

@@ -1,0 +1,85 @@
+"""The scaler's process: a rule for each queue, and the endpoints that give their answers."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+from prometheus_client import REGISTRY
+
+from headrace.amqp.link import Link
+from headrace.capacity.fleets import plan_fleets
+from headrace.capacity.scaling import RuleSettings
+from headrace.config import Config
+from headrace.core.errors import ConfigError, did_you_mean
+from headrace.core.tasks import Background
+from headrace.operations.reports import watch_reports
+from headrace.scaler.depth import RabbitDepth
+from headrace.scaler.metrics import ScalerMetrics
+from headrace.scaler.queue_scaler import QueueScaler
+from headrace.telemetry.endpoints import serve_endpoints
+from headrace.telemetry.watchdog import STUCK_AFTER_SECONDS, Watchdog
+
+STOP_SECONDS = 15
+_PATH = "/scale/"
+
+
+class Scaler:
+    """`run` serves the named queues, or else all in measured mode, until it is cancelled."""
+
+    def __init__(self, config: Config, queues: Sequence[str] = ()) -> None:
+        if not config.metrics.enabled:
+            raise ConfigError("metrics.enabled is false, but the scaler answers on that port. Remove it.")
+        self._config = config
+        self._rules = _rules(config, queues)
+        self._scalers: dict[str, QueueScaler] = {}
+        self._watchdog = Watchdog(())
+
+    async def run(self) -> None:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._watchdog.watching())
+            fleets = await stack.enter_async_context(watch_reports(self._config, self._rules))
+            link = await stack.enter_async_context(Link(self._config.broker, "scaler"))
+            background = await stack.enter_async_context(Background())
+            for queue, rule in self._rules.items():
+                self._scalers[queue] = QueueScaler(queue, rule, RabbitDepth(queue, link), fleets[queue])
+                background.start(f"{queue}: sampling", self._scalers[queue].run)
+            REGISTRY.register(collector := ScalerMetrics(self._scalers.values()))
+            stack.callback(REGISTRY.unregister, collector)
+            probes = {"/healthz": self._is_live, "/readyz": self._is_ready}
+            stack.enter_context(serve_endpoints(self._config.metrics, probes, self._page))
+            await asyncio.Event().wait()
+
+    def _is_live(self) -> bool:
+        return self._watchdog.lag < STUCK_AFTER_SECONDS
+
+    def _is_ready(self) -> bool:
+        """One queue that cannot be read must not take the others' answers away."""
+        return any(scaler.is_ready() for scaler in self._scalers.values())
+
+    def _page(self, path: str) -> tuple[int, object] | None:
+        """With a 503 the HPA holds and KEDA counts towards its fallback, so it never shrinks the fleet."""
+        if not path.startswith(_PATH):
+            return None
+        queue = path.removeprefix(_PATH)
+        if not (scaler := self._scalers.get(queue)):
+            nearest = did_you_mean(queue[:255], self._scalers)
+            return 404, {"reason": f"This scaler serves no such queue in measured mode.{nearest}"}
+        answer = scaler.answer()
+        return 503 if answer.blind else 200, {
+            "replicas": None if answer.blind else answer.replicas,
+            "handler_seconds": answer.handler_seconds,
+            "saturated": answer.saturated,
+            "reason": answer.reason,
+        }
+
+
+def _rules(config: Config, queues: Sequence[str]) -> dict[str, RuleSettings]:
+    fleets = plan_fleets(config, queues)
+    rules = {fleet.queue: fleet.scaling.rule for fleet in fleets if fleet.scaling.rule}
+    fixed = [fleet.queue for fleet in fleets if fleet.queue not in rules]
+    if fixed and (queues or not rules):
+        raise ConfigError(
+            f"{', '.join(fixed)}: the scaling mode is fixed, which needs no scaler. "
+            'Set mode = "measured" in [queues.NAME.scaling].'
+        )
+    return rules

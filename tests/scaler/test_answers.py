@@ -1,0 +1,129 @@
+"""One queue's answers, from a depth and reports that the test makes up, on a clock of its own."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from headrace.capacity.fleets import plan_fleets
+from headrace.config import Config
+from headrace.core.errors import BrokerError
+from headrace.operations import reports as reading
+from headrace.operations.reports import FleetReports
+from headrace.scaler import queue_scaler
+from headrace.scaler.depth import Depth
+from headrace.scaler.metrics import ScalerMetrics
+from headrace.scaler.queue_scaler import QueueScaler
+from tests.support.reports import report
+
+
+class World:
+    """A queue whose pods have 20 slots, and whose config says 100 ms: 200 messages a second each."""
+
+    def __init__(self, monkeypatch, **settings):
+        self.now, self.waiting, self.consumers, self.error = 1000.0, 0, 0, None
+        for module in (reading, queue_scaler):
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        queue = {"handler_time": "100ms", "concurrency": 20, "scaling": {"mode": "measured"}} | settings
+        (fleet,) = plan_fleets(Config(queues={"q": queue}, redis={"url": "redis://localhost"}))
+        self.fleet = FleetReports("q")
+        self.fleet.on_listening()
+        self.scaler = QueueScaler("q", fleet.scaling.rule, self, self.fleet)
+
+    async def read(self):
+        if self.error:
+            raise self.error
+        return Depth(round(self.waiting), self.consumers)
+
+    async def run(self, seconds, workers=0, growth=0, **fields):
+        """Each of `workers` reports `fields`, while the backlog grows by `growth` a second."""
+        for _ in range(seconds):
+            self.now += 1
+            self.waiting += growth
+            for number in range(workers):
+                self.fleet.receive(report(f"w{number}", **fields).encode())
+            await self.scaler.sample()
+        return self.scaler.answer()
+
+    def gauges(self):
+        families = ScalerMetrics([self.scaler]).collect()
+        return {
+            each.name.removeprefix("headrace_scaler_"): each.value for f in families for each in f.samples
+        }
+
+
+@pytest.fixture
+def world(monkeypatch):
+    return World(monkeypatch)
+
+
+def busy(rate, seconds):
+    return {"calls_per_second": rate, "work_per_second": rate * seconds, "running": round(rate * seconds)}
+
+
+async def test_with_no_pods_it_asks_for_none_until_a_message_waits(world):
+    assert (await world.run(30)).replicas == 0
+    world.waiting = 1
+    answer = await world.run(1)
+    assert 0 < answer.replicas <= 1 and answer.handler_seconds == 0.1 and "handler_time" in answer.reason
+
+
+@pytest.mark.parametrize(("seconds", "pods"), [(0.025, 1), (0.1, 3), (0.3, 7)])
+async def test_the_answer_follows_the_measured_time_and_not_the_configured_one(world, seconds, pods):
+    world.consumers = 8
+    answer = await world.run(60, 8, **busy(50, seconds))
+    assert math.ceil(answer.replicas) == pods and answer.handler_seconds == pytest.approx(seconds)
+
+
+async def test_calls_of_minutes_count_before_any_has_ended(world):
+    world.consumers, world.waiting = 1, 100
+    for age in range(120):
+        answer = await world.run(1, 1, running=20, running_seconds=20 * age)
+    assert answer.handler_seconds > 100 and 6 <= answer.replicas <= 7
+
+
+@pytest.mark.parametrize("seconds_later", range(1, 16))
+async def test_one_batch_asks_for_the_same_whenever_the_autoscaler_looks(world, seconds_later):
+    world.consumers = 1
+    await world.run(60, 1)
+    world.waiting = 9000
+    assert 1 <= (await world.run(seconds_later, 1, growth=-200, **busy(200, 0.1))).replicas <= 2
+
+
+async def test_a_paused_fleet_is_not_grown_also_by_a_scaler_that_has_just_started(world):
+    world.waiting = 100_000
+    answers = [await world.run(1, 2, growth=500, paused=True) for _ in range(60)]
+    assert {answer.replicas for answer in answers if not answer.blind} == {2}
+    assert "paused" in answers[-1].reason
+
+
+async def test_a_fleet_rate_limit_caps_the_answer(monkeypatch):
+    world = World(monkeypatch, fleet_rate_limit="300/s")
+    world.consumers, world.waiting = 2, 1_000_000
+    answer = await world.run(60, 2, **busy(150, 0.1))
+    assert math.ceil(answer.replicas) == 2 and "fleet_rate_limit" in answer.reason
+
+
+async def test_workers_that_fall_silent_or_send_nonsense_are_not_removed(world):
+    world.consumers = 8
+    assert (await world.run(60, 8, **busy(10, 0.1))).replicas < 1
+    world.fleet.receive(b'{"slots": 1e99}')
+    assert (await world.run(30)).replicas == 8
+    assert world.gauges()["malformed_reports_total"] == 1
+
+
+async def test_draining_workers_are_not_counted(world):
+    assert (await world.run(30, 5, stopping=True, **busy(200, 0.1))).replicas == 0
+
+
+async def test_it_is_blind_at_the_first_failed_reading_or_when_readings_stop(world):
+    await world.run(30)
+    assert world.gauges()["replicas"] == 0 and world.scaler.is_ready()
+    world.error = BrokerError("connection refused")
+    answer = await world.run(1)
+    assert answer.blind and "connection refused" in answer.reason and not world.scaler.is_ready()
+    assert "replicas" not in world.gauges() and world.gauges()["blind"] == 1
+    world.error = None
+    assert not (await world.run(1)).blind
+    world.now += 11
+    assert world.scaler.answer().blind
