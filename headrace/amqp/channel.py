@@ -87,7 +87,7 @@ class Channel:
     async def has_exchange(self, name: str) -> bool:
         """If it is missing, the broker closes the channel."""
         try:
-            await self._call(lambda: self._inner.exchange_declare(name, passive=True))
+            await self.find_exchange(name)
         except Closed as error:
             if error.code != NOT_FOUND:
                 raise
@@ -96,6 +96,9 @@ class Channel:
 
     async def delete_exchange(self, name: str) -> None:
         await self._call(lambda: self._inner.exchange_delete(name))
+    async def find_exchange(self, name: str) -> None:
+        """A missing exchange closes the channel with NOT_FOUND."""
+        await self._call(lambda: self._inner.exchange_declare(name, passive=True))
 
     async def bind(self, exchange: str, queue: str, routing_key: str) -> None:
         await self._call(lambda: self._inner.queue_bind(queue, exchange, routing_key))

@@ -73,7 +73,7 @@ async def count(link: Link, queue: str) -> tuple[int, int] | None:
         try:
             return await channel.count(queue)
         except Closed as error:
-            if error.code != NOT_FOUND:
+            if error.code != NOT_FOUND or "no queue" not in str(error):  # as when its node is down
                 raise
             return None
 

@@ -93,10 +93,6 @@ class DelayChannel(Channel):
         )
         await self._attach(*_level_queue(level, lane), exchange, {header: lane})
 
-    async def find_exchange(self, name: str) -> None:
-        """A missing exchange closes the channel with NOT_FOUND."""
-        await self._call(lambda: self._inner.exchange_declare(name, passive=True))
-
     async def _declare_headers_exchange(self, name: str, arguments: dict[str, Any]) -> None:
         await self._call(
             lambda: self._inner.exchange_declare(

@@ -31,7 +31,7 @@ class Closed(BrokerError):
         return Closed(str(self), self.code)
 
 
-def missing_permission(error: Closed) -> str:
+def missing_permission(error: BrokerError) -> str:
     """An ACCESS_REFUSED as a sentence that names the permission."""
     if found := _REFUSAL.search(str(error)):
         access, resource, user = found.groups()

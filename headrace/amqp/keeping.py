@@ -89,7 +89,7 @@ async def _risk_of_returns(link: Link, queue: str) -> str | None:
     broker = link.broker
     try:
         details = await management.get(broker, "queues", broker.vhost, queue, disable_stats="true")
-        affected = await governed(broker, {queue: {}})
+        affected = await governed(broker, {queue: None})
     except BrokerError as error:
         return f"a policy may limit its deliveries, and {error}"
     if details["type"] == "classic":
@@ -179,8 +179,9 @@ class Copying:
 
     async def check(self) -> None:
         """Raise a `PublishError` if we may not publish, or the broker is in an alarm. It stores nothing."""
-        with suppress(PublishReturned):
-            await self._sender.publish(frames.route("", f"{self._queue}.nowhere"), bytes(2), b"")
+        for _ in range(2):  # an alarm blocks a connection only after its first publish
+            with suppress(PublishReturned):
+                await self._sender.publish(frames.route("", f"{self._queue}.nowhere"), bytes(2), b"?")
 
     async def take(self, most: int) -> list[RawMessage]:
         await self._make_room()

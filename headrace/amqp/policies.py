@@ -5,22 +5,44 @@ is seconds old, or absent. The policies themselves, and the name of a queue's po
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headrace.amqp import management
+from headrace.amqp import delays, management
+from headrace.config import Config
 from headrace.config.broker import BrokerConfig
+from headrace.config.bus import held_queue, unmatched_queue
 from headrace.config.policies import Governed, Policy, is_relevant
+from headrace.config.topology import keeping, topology
 
 _COLUMNS = "name,type,arguments,policy,operator_policy"
 _KINDS = {False: "policies", True: "operator-policies"}
 _TYPES = ("quorum", "classic")
 
 
-async def governed(broker: BrokerConfig, queues: Mapping[str, Mapping[str, Any]]) -> list[Governed]:
+Planned = Mapping[str, Mapping[str, Any] | None]
+
+
+async def governing(config: Config, queues: Sequence[str]) -> dict[str, list[Governed]]:
+    """For each work queue, those that a policy affects among all that its messages can wait in."""
+    groups = {queue: _waiting_places(config, queue) for queue in queues}
+    found = await governed(config.broker, dict(ChainMap(*groups.values())))
+    return {queue: [each for each in found if each.name in group] for queue, group in groups.items()}
+
+
+def _waiting_places(config: Config, queue: str) -> dict[str, Mapping[str, Any] | None]:
+    places: dict[str, Mapping[str, Any] | None] = {queue: None}
+    places |= topology(queue, config.queue(queue)).queues
+    if config.bus.rules and queue == config.bus.queue:
+        places |= dict.fromkeys([unmatched_queue(queue), *map(held_queue, config.bus.targets)], keeping())
+    return places | {name: None for name, _ in delays.queues("", queue)}
+
+
+async def governed(broker: BrokerConfig, queues: Planned) -> list[Governed]:
     """Those of the queues that a policy affects. Raises `BrokerError` without the management API.
 
-    `queues` gives the arguments that each will have, if it does not exist yet.
+    `queues` has the arguments that each will get if it does not exist yet, or None to pass over it then.
     """
     listed = await asyncio.gather(*(management.get(broker, kind, broker.vhost) for kind in _KINDS.values()))
     policies = [
@@ -39,7 +61,11 @@ async def governed(broker: BrokerConfig, queues: Mapping[str, Mapping[str, Any]]
         return []
     existing = await management.get(broker, "queues", broker.vhost, disable_stats="true", columns=_COLUMNS)
     by_name = {details["name"]: details for details in existing}
-    return [_governed(name, by_name.get(name), queues[name], policies) for name in affected]
+    return [
+        _governed(name, by_name.get(name), queues[name] or {}, policies)
+        for name in affected
+        if name in by_name or queues[name] is not None
+    ]
 
 
 def _governed(

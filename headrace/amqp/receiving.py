@@ -84,6 +84,7 @@ class ReceivingChannel(Channel):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.may_count = True
         self._acks = Acks()
         self._sent_at: deque[float] = deque(maxlen=_BURST)
         self._receive: Callable[[RawMessage], object] = lambda _: None
@@ -106,11 +107,22 @@ class ReceivingChannel(Channel):
         return time.monotonic() - self._sent_at[-1] if self._sent_at else math.inf
 
     async def consume(
-        self, queue: str, receive: Callable[[RawMessage], object], *, prefetch: int, priority: int = 0
+        self,
+        queue: str,
+        receive: Callable[[RawMessage], object],
+        *,
+        prefetch: int,
+        priority: int = 0,
+        timeout: float = 0,
     ) -> None:
-        """Subscribe under a fresh tag. A prefetch applies only to consumers made after it is set."""
+        """Subscribe under a fresh tag. A prefetch applies only to consumers made after it is set.
+
+        From RabbitMQ 4.3, a `timeout` takes the place of the queue's and the node's consumer timeout.
+        """
         self._receive = receive
         arguments: dict[str, Any] = {"x-priority": priority} if priority else {}
+        if timeout:
+            arguments["x-consumer-timeout"] = round(timeout * 1000)
         await self._call(lambda: self._inner.basic_qos(prefetch_count=prefetch))
         reply = await self._call(lambda: self._inner.basic_consume(queue, _never_called, arguments=arguments))
         self._consumer_tag = reply.consumer_tag
@@ -152,6 +164,13 @@ class ReceivingChannel(Channel):
             self._write(frame)
         return held
 
+    async def round_trip(self, queue: str) -> None:
+        """Wait for an answer from the broker: by way of the queue, if the user may ask about it."""
+        if self.may_count:
+            await self.count(queue)
+        else:
+            await self._call(lambda: self._inner.basic_qos(prefetch_count=1))
+
     async def let_acks_land(self, queue: str) -> None:
         """Call it before closing, or acked messages can come back.
 
@@ -159,7 +178,7 @@ class ReceivingChannel(Channel):
         back, and a close discards them. No reply says when they are through, so after a burst we wait.
         """
         started = time.monotonic()
-        await self.count(queue)
+        await self.round_trip(queue)
         if len(self._sent_at) == _BURST and self._sent_at[0] > started - _BURST_SECONDS:
             await asyncio.sleep(min(0.5 + 10 * (time.monotonic() - started), 2))
 
@@ -181,7 +200,8 @@ class ReceivingChannel(Channel):
 
     def _on_cancelled(self, _frame: object) -> None:
         # A queue of the same name may follow, and a late ack would then remove one of its messages.
-        self.mark_closed(Closed("the broker cancelled the consumer, as it does when a queue is deleted"))
+        why = "as it does when a queue is deleted, and from RabbitMQ 4.3 at the consumer timeout"
+        self.mark_closed(Closed(f"the broker cancelled the consumer, {why}"))
 
     def _flush(self) -> None:
         self._outgoing += [frames.ack(self.number, tag, multiple=many) for tag, many in self._acks.batch()]

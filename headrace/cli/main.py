@@ -25,6 +25,7 @@ COMMANDS = {
     "dashboards": "Write Grafana dashboards and Prometheus alerts.",
     "check": "Find autoscaling traps in any manifests.",
     "declare": "Declare every queue and binding, and exit.",
+    "doctor": "Check a live broker against the config.",
     "status": "Count each queue's messages and consumers.",
     "dlq": "List, show, redrive or purge dead letters.",
     "bus": "Check, compare and run event rules.",
@@ -65,6 +66,8 @@ def _load(name: str) -> click.Command | None:  # noqa: C901
             from headrace.cli.check import command
         case "declare":
             from headrace.cli.declare import command
+        case "doctor":
+            from headrace.cli.doctor import command
         case "status":
             from headrace.cli.status import command
         case "dlq":

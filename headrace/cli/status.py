@@ -33,10 +33,10 @@ def command(queues: tuple[str, ...], config_path: Path | None, as_json: bool) ->
     if as_json:
         echo_json({"queues": rows})
     else:
-        echo_table(("queue", *_COUNTS), [row for row in rows if row["exists"]])
+        echo_table(("queue", *_COUNTS), [row for row in rows if row["exists"] is not False])
     for warning in warnings:
         warn(warning)
-    if missing := [repr(status.queue) for status in found if not status.exists]:
+    if missing := [repr(status.queue) for status in found if status.exists is False]:
         raise HeadraceError(
             f"The broker has no queue {', '.join(missing)}. A worker declares it at its start."
         )

@@ -10,8 +10,12 @@ from typing import Any
 from headrace.config.topology import ENDLESS_DELIVERY_LIMIT, SUSPECT_DELIVERY_LIMIT
 from headrace.core.units import format_duration
 
-_COMPANIONS = r".*\.(dead|suspect|held|unmatched|retry\.\w+)"
+_COMPANIONS = r".*\.(dead|suspect|held|unmatched|retry\.\w+)|headrace\.delay\..*"
 _MOST_NAMED = 6
+_RELEVANT = {
+    *("expires", "message-ttl", "max-length", "max-length-bytes", "overflow", "delivery-limit"),
+    *("consumer-timeout", "dead-letter-exchange", "delayed-retry-type"),
+}
 
 
 @dataclass(frozen=True)
@@ -122,22 +126,24 @@ def hazards(queues: Iterable[Governed]) -> list[Hazard]:
 
 def is_relevant(policy: Policy) -> bool:
     """Whether it has a key that matters to us. Most policies only place or mirror queues."""
-    keys = ("expires", "message-ttl", "max-length", "max-length-bytes", "overflow", "delivery-limit")
-    return any(key in policy.definition for key in (*keys, "consumer-timeout", "delayed-retry-type"))
+    return not _RELEVANT.isdisjoint(policy.definition)
 
 
 def _effects(queue: Governed, sets: Mapping[str, Any]) -> Iterator[tuple[bool, str]]:
     """Whether each effect loses messages, and its description."""
     if "expires" in sets:
         yield True, f"expires deletes the queue and all in it after {_time(sets['expires'])} with no consumer"
-    # A policy's exchange is used at most once, and may lead nowhere. So only a queue's own counts.
-    passes_on = "x-dead-letter-exchange" in queue.arguments
+    is_companion = bool(re.fullmatch(_COMPANIONS, queue.name))
+    # A policy's exchange is meant for work queues. From a dead queue it leads to where nobody looks.
+    by_policy = queue.setting("dead-letter-exchange") is not None and not is_companion
+    passes_on = by_policy or "x-dead-letter-exchange" in queue.arguments
     if "message-ttl" in sets:
         yield from _time_to_live(queue, sets["message-ttl"], passes_on)
     for key in ("max-length", "max-length-bytes"):
         if key in sets and not queue.refuses_when_full:
-            yield True, f"{key} drops the oldest messages beyond {sets[key]:,}"
-        elif key in sets and re.fullmatch(_COMPANIONS, queue.name):
+            does = "dead-letters" if passes_on else "deletes"
+            yield not passes_on, f"{key} {does} the oldest messages beyond {sets[key]:,}"
+        elif key in sets and is_companion:
             yield False, f"{key} refuses messages beyond {sets[key]:,}, so they back up where they are"
     if "overflow" in sets and not queue.refuses_when_full and "x-dead-letter-strategy" in queue.arguments:
         yield True, f"overflow {sets['overflow']} drops a retry or a dead letter that cannot move on at once"

@@ -49,6 +49,11 @@ def delay_queues(queue: str, settings: QueueConfig) -> dict[str, float]:
     return {delay_queue(queue, delay): delay for delay in delays}
 
 
+def has_dead_queue(settings: QueueConfig) -> bool:
+    """An adopted queue's nacks go wherever its owner sends them."""
+    return settings.declare or settings.dead_letter == "copy"
+
+
 def has_suspect_queue(settings: QueueConfig) -> bool:
     """Setting a message aside would break an ordered queue's order and bypass an adopted queue's DLX."""
     return settings.declare and not settings.single_active_consumer
@@ -66,7 +71,7 @@ def topology(queue: str, settings: QueueConfig) -> Topology:
     fanouts: list[str] = []
     queues: list[tuple[str, Arguments]] = []
     bindings: list[tuple[str, str, str]] = []
-    if settings.declare or settings.dead_letter == "copy":
+    if has_dead_queue(settings):
         fanouts.append(dlx)
         queues.append((dead_queue(queue), keeping()))
         bindings.append((dlx, dead_queue(queue), ""))

@@ -4,32 +4,50 @@ import logging
 
 from headrace.amqp import management
 from headrace.amqp.declare import count
+from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.amqp.link import Link
+from headrace.amqp.policies import governed
+from headrace.amqp.probing import can_find
 from headrace.config import Config
+from headrace.config.broker import BrokerConfig
 from headrace.core.errors import BrokerError, ConfigError
 
 log = logging.getLogger("headrace")
 
-_REMEDY = 'Give it one by policy, or set dead_letter = "copy"'
+NO_DLX_REMEDY = 'Give it one by policy, or set dead_letter = "copy"'
 
 
-async def check_adopted(queue: str, config: Config, link: Link) -> None:
-    if await count(link, queue) is None:
-        raise ConfigError(f"Queue {queue!r} does not exist, and declare = false leaves it to its owner.")
-    if config.queue(queue).dead_letter == "copy":
-        return
+async def check_adopted(queue: str, config: Config, link: Link) -> bool:
+    """Returns whether the user may count the queue. On RabbitMQ 4.2.6 and 4.3.0 that takes `configure`."""
     try:
-        details = await management.get(config.broker, "queues", config.broker.vhost, queue)
+        exists, may_count = await count(link, queue) is not None, True
+    except Closed as error:
+        if error.code != ACCESS_REFUSED:
+            raise
+        exists, may_count = await can_find(link, queue), False
+    if not exists:
+        raise ConfigError(f"Queue {queue!r} does not exist, and declare = false leaves it to its owner.")
+    try:
+        if config.queue(queue).dead_letter == "nack" and not await has_dlx(config.broker, queue):
+            log.warning(
+                "%s: this adopted queue has no dead-letter exchange (DLX), so a failed message is deleted. "
+                "%s",
+                *(queue, NO_DLX_REMEDY),
+            )
     except BrokerError as error:
         log.warning(
             "%s: cannot see whether this adopted queue has a dead-letter exchange (DLX): %s. "
             "If it has none, a failed message is deleted. %s",
-            *(queue, error, _REMEDY),
+            *(queue, error, NO_DLX_REMEDY),
         )
-        return
-    policy = details.get("effective_policy_definition") or {}
-    if "x-dead-letter-exchange" not in details.get("arguments", {}) and "dead-letter-exchange" not in policy:
-        log.warning(
-            "%s: this adopted queue has no dead-letter exchange (DLX), so a failed message is deleted. %s",
-            *(queue, _REMEDY),
-        )
+    return may_count
+
+
+async def has_dlx(broker: BrokerConfig, queue: str) -> bool:
+    """Whether an argument or a policy gives the queue a dead-letter exchange. It asks the management API."""
+    details = await management.get(broker, "queues", broker.vhost, queue, disable_stats="true")
+    if "x-dead-letter-exchange" in details["arguments"]:
+        return True
+    return any(
+        each.setting("dead-letter-exchange") is not None for each in await governed(broker, {queue: None})
+    )

@@ -2,11 +2,11 @@
 
 from headrace.amqp.receiving import RawMessage
 from headrace.config.queue import QueueConfig
-from headrace.config.topology import delay_queues, has_suspect_queue
-from headrace.consumer.losses import Losses
+from headrace.config.topology import DELIVERY_LIMIT, delay_queues, has_suspect_queue
+from headrace.consumer.losses import Losses, returns_of
 from headrace.consumer.settlement import QueueDelivery, Settlement
 from headrace.core import headers as names
-from headrace.core.outcomes import ACK, Delay, Isolate, Settled, long_enough
+from headrace.core.outcomes import ACK, DeadLetter, Delay, Failure, Isolate, Settled, long_enough
 from headrace.core.timing import now_ms
 from headrace.engine.scheduler import Scheduler
 from headrace.telemetry import metrics
@@ -55,9 +55,12 @@ class Intake:
             if self._losses.take_success(raw):
                 return ACK
             # A worker that has just lost its own connection knows an innocent cause for one return.
-            returns = names.as_count(raw.header(names.DELIVERY_COUNT)) - self._losses.are_recent
+            returns = returns_of(raw) - self._losses.are_recent
             if self._isolates and returns >= SUSPECT_AFTER_RETURNS:
                 return Isolate()
+            # RabbitMQ 4.3 does not count a consumer timeout, so its delivery limit would never end this.
+            if returns_of(raw) - names.as_count(raw.header(names.DELIVERY_COUNT)) > DELIVERY_LIMIT:
+                return DeadLetter(Failure("timeout", f"The broker took it back {returns_of(raw)} times."))
         early = (names.as_count(raw.header(names.NOT_BEFORE)) - now_ms()) / 1000
         if early > _CLOCK_TOLERANCE and self._delays:
             return Delay(None, delivery.message.attempt, long_enough(early, self._delays), early)

@@ -55,6 +55,12 @@ class Losses:
         return count > 0
 
 
+def returns_of(raw: RawMessage) -> int:
+    """How often a message has gone back to its queue, whether or not its delivery limit counts that."""
+    counts = (names.as_count(raw.header(name)) for name in (names.DELIVERY_COUNT, names.ACQUIRED_COUNT))
+    return max(counts) if raw.redelivered else 0
+
+
 def _fingerprint(raw: RawMessage) -> bytes:
     digest = hashlib.sha256(ascii(Message(raw).routing_key).encode())
     digest.update(for_copy(raw.properties, None, {}, drop=_ADDED_BY_COPIES))

@@ -67,6 +67,7 @@ class Settlement:
     def __init__(self, queue: str, settings: QueueConfig, copier: Copier, losses: Losses) -> None:
         self.on_suspect: Callable[[], object] = lambda: None
         self.lost_acks = 0
+        self.delivery_limit: int | None = None  # as a policy sets it, if that is known
         self._queue = queue
         self._settings = settings
         self._copier = copier
@@ -124,7 +125,7 @@ class Settlement:
 
     async def _ack(self, raw: RawMessage) -> bool:
         with suppress(BrokerError):
-            await raw.channel.count(self._queue)  # an answer shows that the channel is still there
+            await raw.channel.round_trip(self._queue)  # an answer shows that the channel is still there
         if not (is_acked := raw.channel.ack(raw)):
             self._losses.note_success(raw)
         return is_acked
@@ -168,7 +169,10 @@ class Settlement:
         raw = delivery.raw
         if self._settings.single_active_consumer:
             return True  # only a close returns all that are held in order, and a drain ends with one
-        if not keep_place or raw.redelivered or delivery.is_suspect:
+        none_to_spare = (
+            self.delivery_limit is not None and self.delivery_limit <= topology.SUSPECT_DELIVERY_LIMIT
+        )
+        if not keep_place or raw.redelivered or delivery.is_suspect or none_to_spare:
             home = topology.suspect_queue(self._queue) if delivery.is_suspect else self._queue
             copy = _copy(delivery, {names.REDELIVERED: True})
             if await self._copier.move_promptly(raw, frames.route("", home), copy):

@@ -10,13 +10,15 @@ from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.amqp.sender import NO_TIMEOUT, Sender
 from headrace.config import Config
-from headrace.config.broker import BrokerConfig
-from headrace.config.topology import has_suspect_queue, suspect_queue, topology
+from headrace.config.topology import has_dead_queue, has_suspect_queue, suspect_queue, topology
+from headrace.consumer.access import check_access
 from headrace.consumer.adaptive import adapt_prefetch
 from headrace.consumer.adoption import check_adopted
 from headrace.consumer.copier import Copier
+from headrace.consumer.dead_queue import keep_dead_queue
 from headrace.consumer.intake import Intake
 from headrace.consumer.losses import Losses
+from headrace.consumer.policy_watch import PolicyWatch
 from headrace.consumer.settlement import Settlement
 from headrace.consumer.subscription import Subscription
 from headrace.consumer.suspects import Suspects
@@ -32,19 +34,20 @@ _COPY_WINDOW = 256
 
 @dataclass(frozen=True)
 class Links:
-    """The two connections that a worker's queues share. Each is made when it is first used.
+    """What a worker's queues share. Each connection is made when it is first used.
 
     An alarm blocks a connection that has published, acks included, so copies have their own.
     """
 
     consuming: Link
     copying: Link
+    policies: PolicyWatch
 
 
 @asynccontextmanager
-async def open_links(broker: BrokerConfig) -> AsyncIterator[Links]:
-    async with Link(broker, "copies") as copying, Link(broker, "consumer") as consuming:
-        yield Links(consuming, copying)
+async def open_links(config: Config) -> AsyncIterator[Links]:
+    async with Link(config.broker, "copies") as copying, Link(config.broker, "consumer") as consuming:
+        yield Links(consuming, copying, PolicyWatch(config))
 
 
 class RabbitSource:
@@ -64,10 +67,11 @@ class RabbitSource:
         self._settings = settings = config.queue(queue)
         self._computed = computed
         self._link = link = links.consuming
+        self._policies = links.policies
         losses = Losses()
         # A channel for each queue, so that copies which are never confirmed hold up no other queue's.
         sender = Sender(links.copying, window=_COPY_WINDOW, timeout=NO_TIMEOUT)
-        copier = Copier(queue, topology(queue, settings), link, sender, outage)
+        self._copier = copier = Copier(queue, topology(queue, settings), link, sender, outage)
         self._settlement = settlement = Settlement(queue, settings, copier, losses)
         self._intake = Intake(queue, settings, scheduler, settlement, losses)
         self._subscription = Subscription(
@@ -84,12 +88,17 @@ class RabbitSource:
 
     async def prepare(self) -> None:
         if not self._settings.declare:
-            await check_adopted(self._queue, self._config, self._link)
+            self._subscription.may_count = await check_adopted(self._queue, self._config, self._link)
         await self._subscription.open()
+        await check_access(self._queue, self._config, self._link)
 
     def start(self, background: Background) -> None:
         queue, settings = self._queue, self._settings
         self._subscribing = background.start(f"{queue}: consuming", self._subscription.run)
+        self._policies.add(queue, partial(setattr, self._settlement, "delivery_limit"), background)
+        if has_dead_queue(settings):
+            keeping = partial(keep_dead_queue, queue, self._link, self._copier)
+            self._helpers.append(background.start(f"{queue}: watching the dead queue", keeping))
         if has_suspect_queue(settings):
             self._helpers.append(background.start(f"{queue}: running suspects", self.suspects.run))
         if settings.adaptive_prefetch:

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from headrace.amqp.declare import declare
+from headrace.amqp.errors import ACCESS_REFUSED, Closed, missing_permission
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.config.queue import QueueConfig
@@ -34,6 +35,7 @@ class Subscription:
         outage: Outage,
     ) -> None:
         self.prefetch = prefetch
+        self.may_count = True
         self.channel: ReceivingChannel | None = None
         self._queue = queue
         self._settings = settings
@@ -65,6 +67,7 @@ class Subscription:
         await declare(self._link, topology(self._queue, self._settings))
         self._in_force = 0
         self.channel = await self._link.channel(ReceivingChannel)
+        self.channel.may_count = self.may_count
         self.channel.closed.add_done_callback(lambda _: self._changed.set())
         return self.channel
 
@@ -75,9 +78,10 @@ class Subscription:
                 await self._serve(self.channel or await self.open(), backoff)
             except BrokerError as error:
                 self._losses.note()
-                self._outage.begin(
-                    self, f"{self._queue}: {error}", needs_a_person=isinstance(error, ConfigError)
-                )
+                is_refused = isinstance(error, Closed) and error.code == ACCESS_REFUSED
+                why = missing_permission(error) if is_refused else error
+                needs_a_person = is_refused or isinstance(error, ConfigError)
+                self._outage.begin(self, f"{self._queue}: {why}", needs_a_person=needs_a_person)
                 lost, self.channel = self.channel, None
                 if lost:
                     await lost.close()
@@ -108,8 +112,13 @@ class Subscription:
         await channel.cancel()
         self._in_force = 0
         if prefetch := self._wanted:
-            priority = self._settings.consumer_priority
-            await channel.consume(self._queue, self._intake.receive, prefetch=prefetch, priority=priority)
+            await channel.consume(
+                self._queue,
+                self._intake.receive,
+                prefetch=prefetch,
+                priority=self._settings.consumer_priority,
+                timeout=self._link.broker.consumer_timeout,
+            )
             self._in_force = prefetch
         else:
             self._scheduler.give_back()

@@ -21,7 +21,7 @@ from headrace.amqp.link import Link
 from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.config.broker import BrokerConfig
 from headrace.config.topology import suspect_queue
-from headrace.consumer.losses import Losses
+from headrace.consumer.losses import Losses, returns_of
 from headrace.consumer.settlement import QueueDelivery, Settlement
 from headrace.core import headers as names
 from headrace.core.errors import BrokerError
@@ -201,5 +201,4 @@ class Suspects:
 def _record_of(raw: RawMessage) -> tuple[int | None, int]:
     """The crashes that its header states, and how often it has come back since that was written."""
     crashes = raw.header(names.CRASHES)
-    returns = names.as_count(raw.header(names.DELIVERY_COUNT)) if raw.redelivered else 0
-    return None if crashes is None else names.as_count(crashes), returns
+    return None if crashes is None else names.as_count(crashes), returns_of(raw)

@@ -18,13 +18,14 @@ USER_ID = "x-headrace-user-id"
 EXPIRATION = "x-headrace-expiration"
 
 DELIVERY_COUNT = "x-delivery-count"
+ACQUIRED_COUNT = "x-acquired-count"  # from RabbitMQ 4.3, where it alone counts a consumer timeout
 
 # The record of a message's attempts. It does not pass to a new or a redriven message.
 HISTORY = (ATTEMPT, NOT_BEFORE, REDELIVERED, CRASHES, REASON, ERROR, FAILED_AT)
 # The broker's record of one stored message. RabbitMQ 3.13 drops a copy with x-death as a cycle.
 BROKERS = (
     DELIVERY_COUNT,
-    "x-acquired-count",
+    ACQUIRED_COUNT,
     "x-death",
     *(f"x-{end}-death-{fact}" for end in ("first", "last") for fact in ("exchange", "queue", "reason")),
 )

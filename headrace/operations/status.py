@@ -1,55 +1,164 @@
 """Where a queue's messages are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.amqp import management
+from headrace.amqp import delays, management
 from headrace.amqp.declare import count
+from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, Closed
 from headrace.amqp.link import Link
+from headrace.amqp.policies import governing
 from headrace.config import Config, topology
+from headrace.config.broker import BrokerConfig
 from headrace.config.bus import held_queue, unmatched_queue
+from headrace.config.fields import is_companion
+from headrace.config.policies import hazards
 from headrace.core.errors import BrokerError, ConfigError
+
+Listing = dict[str, dict[str, Any]]  # what the management API says of each queue, by name
 
 
 @dataclass(frozen=True)
 class Status:
-    """`active` is None without the management API, and lags the other counts by a few seconds."""
+    """What is not known is None. `active` needs the management API, and lags the others by a few seconds."""
 
     queue: str
-    exists: bool
-    waiting: int
+    exists: bool | None
+    waiting: int | None
     active: int | None
-    delayed: int
-    suspect: int
-    dead: int
-    consumers: int
+    delayed: int | None
+    suspect: int | None
+    dead: int | None
+    consumers: int | None
 
 
 async def statuses(config: Config, queues: Sequence[str]) -> tuple[list[Status], list[str]]:
     """The named queues, or else the config's, or else all that have a dead queue. And warnings."""
-    warnings = []
     async with Link(config.broker, "status") as link:
-        try:
-            listed = await management.get(config.broker, "queues", config.broker.vhost)
-        except BrokerError as error:
-            listed = []
-            warnings.append(f"Active counts are unknown: {error}.")
-        known = {details["name"]: details for details in listed}
-        names = (
-            queues or _configured(config) or [name for name in known if topology.dead_queue(name) in known]
-        )
-        found = [await _status(link, config, name, known) for name in names]
-        if not found and warnings:
-            await count(link, "headrace")  # an unreachable broker is the more useful thing to report
+        counts = _Counts(link)
+        await counts.ask_api()
+        names = queues or _configured(config) or work_queues(counts.listing or {})
+        if not names and counts.listing is None:
+            with suppress(Closed):
+                await count(link, "headrace")  # an unreachable broker is the more useful thing to report
             raise ConfigError("Name a queue: the config has none, and the management API cannot list them.")
-    for name in names:
-        for source in (name, *_delay_queues(config, name, known)):
-            if stuck := known.get(source, {}).get("messages_dlx"):
-                warnings.append(
-                    f"{source}: {stuck:,} are waiting to move on to a queue that may be full or missing."
+        found = [await _status(counts, config, name) for name in names]
+    warnings = counts.warnings
+    if counts.listing is not None:
+        for name in names:
+            warnings += stuck(config, name, counts.listing)
+        warnings += await _unsafe_policies(config, names)
+    return found, list(dict.fromkeys(warnings))
+
+
+async def list_queues(broker: BrokerConfig) -> Listing:
+    """Raises `BrokerError` without the management API."""
+    return {each["name"]: each for each in await management.get(broker, "queues", broker.vhost)}
+
+
+def work_queues(listing: Listing) -> list[str]:
+    """Those that Headrace seems to have declared."""
+    return [name for name in listing if topology.dead_queue(name) in listing and not is_companion(name)]
+
+
+def stuck(config: Config, queue: str, listing: Listing) -> Iterator[str]:
+    """A sentence for each place where the broker holds messages that it cannot pass on."""
+    suspects = topology.suspect_queue(queue)
+    for source in (queue, suspects, *_delay_queues(config, queue, listing), _arriving(queue)):
+        if held := listing.get(source, {}).get("messages_dlx"):
+            yield f"{source}: {held:,} are waiting to move on to a queue that may be full or missing."
+
+
+def has_majority(details: dict[str, Any]) -> bool:
+    """Whether enough of a queue's replicas are up for it to work."""
+    members = details.get("members")
+    return not members or 2 * len(details.get("online", members)) > len(members)
+
+
+class _Counts:
+    """Counts from AMQP, which are current, or else from the management API. It notes why one is unknown."""
+
+    def __init__(self, link: Link) -> None:
+        self.listing: Listing | None = None
+        self.warnings: list[str] = []
+        self._link = link
+
+    async def ask_api(self) -> None:
+        broker = self._link.broker
+        try:
+            self.listing = await list_queues(broker)
+            if (await management.get(broker, "overview")).get("disable_stats"):
+                self.warnings.append(
+                    "The broker keeps no management statistics, so active counts are unknown, and KEDA reads "
+                    "every queue as empty. `headrace doctor` has the remedy."
                 )
-    return found, warnings
+        except BrokerError as error:
+            self.warnings.append(f"Active counts are unknown: {error}.")
+
+    async def of(self, queue: str) -> tuple[int | None, int | None] | None:
+        """A queue's ready messages and its consumers, or None if there is no such queue."""
+        details = (self.listing or {}).get(queue, {})
+        if not has_majority(details):  # a passive declare would answer 0
+            self.warnings.append(f"{queue}: its counts are unknown, since most of its replicas are down.")
+            return None, None
+        try:
+            return await count(self._link, queue)
+        except Closed as error:
+            if error.code not in (ACCESS_REFUSED, NOT_FOUND):
+                raise
+            if self.listing is not None and not details:
+                return None
+            if "messages_ready" not in details:
+                self.warnings.append(f"{queue}: its counts are unknown: {error}.")
+            return details.get("messages_ready"), details.get("consumers")
+
+    async def waiting(self, *queues: str) -> int | None:
+        return _total([(await self.of(queue) or (0, 0))[0] for queue in queues])
+
+    def unacked(self, *queues: str) -> int | None:
+        """A queue that is new, or on a broker that keeps no statistics, is listed without this count."""
+        if self.listing is None:
+            return None
+        return _total(
+            self.listing[name].get("messages_unacknowledged") for name in queues if name in self.listing
+        )
+
+    def resting(self, *queues: str) -> int:
+        """From RabbitMQ 4.3, a policy can make a returned message wait, neither ready nor unacked."""
+        return sum((self.listing or {}).get(name, {}).get("messages_delayed", 0) for name in queues)
+
+
+async def _status(counts: _Counts, config: Config, queue: str) -> Status:
+    suspects, dead = topology.suspect_queue(queue), topology.dead_queue(queue)
+    found = await counts.of(queue)
+    waiting, consumers = found or (0, 0)
+    is_unsure = waiting is None and counts.listing is None
+    retries = await counts.waiting(*_delay_queues(config, queue, counts.listing or {}))
+    return Status(
+        queue,
+        None if is_unsure else found is not None,
+        waiting,
+        counts.unacked(queue, suspects),
+        _total([retries, counts.resting(queue, suspects)]),
+        await counts.waiting(suspects),
+        _total([await counts.waiting(dead), counts.resting(dead)]),
+        consumers,
+    )
+
+
+async def _unsafe_policies(config: Config, names: Sequence[str]) -> list[str]:
+    try:
+        groups = await governing(config, [name for name in names if not is_companion(name)])
+    except BrokerError as error:
+        return [f"The policies are unknown: {error}."]
+    return [str(hazard) for group in groups.values() for hazard in hazards(group) if hazard.loses]
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    known = list(counts)
+    return None if None in known else sum(filter(None, known))
 
 
 def _configured(config: Config) -> list[str]:
@@ -58,24 +167,16 @@ def _configured(config: Config) -> list[str]:
     return list(dict.fromkeys([*config.queues, *of_bus]))
 
 
-async def _status(link: Link, config: Config, queue: str, known: dict[str, Any]) -> Status:
-    async def waiting(name: str) -> int:
-        return (await count(link, name) or (0, 0))[0]
-
-    delayed = sum([await waiting(name) for name in _delay_queues(config, queue, known)])
-    counts = await count(link, queue)
-    ready, consumers = counts or (0, 0)
-    suspects = topology.suspect_queue(queue)
-    active = sum(known.get(name, {}).get("messages_unacknowledged", 0) for name in (queue, suspects))
-    suspect, dead = await waiting(suspects), await waiting(topology.dead_queue(queue))
-    return Status(queue, bool(counts), ready, active if known else None, delayed, suspect, dead, consumers)
+def _arriving(queue: str) -> str:
+    """Where a message that was published with a delay waits last."""
+    return delays.PREFIX + delays.destination("", queue)
 
 
-def _delay_queues(config: Config, queue: str, known: dict[str, Any]) -> set[str]:
+def _delay_queues(config: Config, queue: str, listing: Listing) -> set[str]:
     """Those of this config, and any that an earlier one left."""
     left = {
         name
-        for name, details in known.items()
+        for name, details in listing.items()
         if name.startswith(f"{queue}.retry.") and _returns_to(details, queue)
     }
     return left | topology.delay_queues(queue, config.queue(queue)).keys()

@@ -31,6 +31,7 @@ CONFIGURED = Gauge("headrace_configured_handler_seconds", "The config's handler_
 PAUSED = Gauge("headrace_paused", "1 while consuming is paused because most calls fail.", _QUEUE)
 OVERDUE = Gauge("headrace_overdue_handlers", "Handlers that timed out and cannot be stopped.", _QUEUE)
 STALLED = Gauge("headrace_stalled", "1 while a queue has work and makes no progress.", ["queue", "reason"])
+UNSAFE_POLICIES = Gauge("headrace_unsafe_policies", "Broker policies that can lose its messages.", _QUEUE)
 RECONNECTS = Counter("headrace_reconnects", "Connections made to replace a lost one.")
 LOOP_LAG = Gauge("headrace_loop_lag_seconds", "How late the event loop runs a timer.")
 PUBLISHED = Counter("headrace_published", "Messages given to a Publisher.", _QUEUE)

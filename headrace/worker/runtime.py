@@ -66,7 +66,7 @@ class Runtime:
         if config.redis.url and any(config.queue(queue).fleet_rate_limit for queue in self._handlers):
             redis = connect_redis(config.redis.url.get_secret_value())
             stack.push_async_callback(redis.aclose)
-        links = await stack.enter_async_context(open_links(config.broker))
+        links = await stack.enter_async_context(open_links(config))
         shared = Shared(config, links, redis, jobs, self._outage, IsolationLock())
         for queue, handler in self._handlers.items():
             runner = QueueRunner(queue, handler, self._sizings[queue], shared)

@@ -17,6 +17,7 @@ def queue_alerts(fleet: Fleet, scope: Scope) -> Iterator[Alert]:
     yield _no_consumer(fleet, scope)
     yield _wait_too_long(fleet, scope)
     yield _dead_letters(fleet, scope)
+    yield _unsafe_policy(fleet, scope)
     if fleet.scaling.max_replicas > 1 and not fleet.settings.single_active_consumer:
         yield _at_maximum(fleet, scope)
     if fleet.settings.max_length:
@@ -73,6 +74,18 @@ def _dead_letters(fleet: Fleet, scope: Scope) -> Alert:
         f"Messages from {fleet.queue} are being dead-lettered.",
         "The second line sees those that the broker dead-letters itself, at the delivery limit.",
         "Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.",
+    )
+
+
+def _unsafe_policy(fleet: Fleet, scope: Scope) -> Alert:
+    return Alert(
+        "HeadraceUnsafePolicy",
+        "critical",
+        f"max({scope.worker('headrace_unsafe_policies', queue=fleet.queue)}) > 0",
+        1,
+        f"A policy on the broker can lose messages of {fleet.queue}.",
+        "Each worker reads the policies of its queues twice a minute.",
+        "`headrace doctor` and the worker's log name the policy, and give a corrected pattern.",
     )
 
 

@@ -1,0 +1,58 @@
+"""Checking a live broker, and the other servers, against the config. It changes nothing on any of them.
+
+A check is an async generator of findings. To add one, pass `examine` a longer mapping than `CHECKS`.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+
+from headrace.config import Config
+from headrace.core.errors import BrokerError, HeadraceError
+from headrace.operations.doctor import access, broker, queues, servers
+from headrace.operations.doctor.examination import Examination
+from headrace.operations.doctor.findings import SEVERITIES, Finding, unseen
+
+Check = Callable[[Examination], AsyncIterator[Finding]]
+
+_OF_THE_BROKER: dict[str, Check] = {
+    "connection": broker.connection,
+    "version": broker.version,
+    "permissions": access.permissions,
+    "management": access.management_api,
+    "statistics": broker.statistics,
+    "alarms": broker.alarms,
+    "queues": queues.declarations,
+    "stuck": queues.stuck_messages,
+    "policies": queues.policies,
+    "consumer-timeout": queues.consumer_timeout,
+    "replication": queues.replication,
+}
+CHECKS: Mapping[str, Check] = _OF_THE_BROKER | {"postgres": servers.postgres, "redis": servers.redis}
+_CHECK_SECONDS = 120
+
+
+async def examine(
+    config: Config, only: Sequence[str] = (), checks: Mapping[str, Check] = CHECKS
+) -> list[Finding]:
+    """The findings for the queues named, or else for all, with the errors first."""
+    findings = []
+    async with Examination(config, only) as examination:
+        for name, check in checks.items():
+            if examination.uses_broker or name not in _OF_THE_BROKER:
+                findings += [replace(each, check=name) for each in await _run(name, check, examination)]
+    return sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+async def _run(name: str, check: Check, examination: Examination) -> list[Finding]:
+    """A check that cannot go on keeps what it has found, and says that it could not see the rest."""
+    findings = []
+    try:
+        async with asyncio.timeout(_CHECK_SECONDS):
+            async for finding in check(examination):
+                findings.append(finding)
+    except TimeoutError:
+        findings.append(unseen(name, BrokerError(f"no answer within {_CHECK_SECONDS} s")))
+    except HeadraceError as error:
+        findings.append(unseen(name, error))
+    return findings

@@ -1,0 +1,52 @@
+"""Checks of what the user in `broker.url` may do."""
+
+from collections.abc import AsyncIterator
+
+from headrace.amqp.management import ApiRefused
+from headrace.amqp.probing import lacking
+from headrace.amqp.reports import idle_exchange, reports_exchange
+from headrace.config.permissions import Need
+from headrace.config import permissions as needed
+from headrace.operations.doctor.examination import Examination
+from headrace.operations.doctor.findings import Finding
+
+_REPORT = "report its load, for the scaler, the console and `headrace status --active`"
+
+
+async def permissions(examination: Examination) -> AsyncIterator[Finding]:
+    config = examination.config
+    needs = [
+        *(need for queue in examination.queues for need in needed.to_work(config, queue)),
+        *(need for queue in examination.queues for need in needed.to_isolate(config, queue)),
+        *(need for wanted in examination.topologies.values() for need in needed.to_declare(wanted)),
+    ]
+    optional = []
+    for queue in examination.queues:
+        reporting = [
+            Need("configure", reports_exchange(queue), _REPORT),
+            Need("write", reports_exchange(queue), _REPORT),
+        ]
+        if config.queue(queue).scaling.mode == "measured":
+            needs += reporting
+        elif config.queue(queue).declare:
+            optional += [*reporting, Need("configure", idle_exchange(queue), _REPORT)]
+    for need in await lacking(examination.link, needs + optional):
+        yield Finding(
+            "info" if need in optional else "error",
+            f"The user lacks the {need.access} permission on {need.name!r}.",
+            f"A worker needs it to {need.purpose}.",
+            f"Grant it. The narrowest {need.access} pattern is {needed.pattern(needs + optional, need.access)}",
+        )
+
+
+async def management_api(examination: Examination) -> AsyncIterator[Finding]:
+    """KEDA's request is the one that lists a queue, which takes the tag and no permission."""
+    if (error := examination.api_error) is None:
+        return
+    is_refused = isinstance(error, ApiRefused) and error.status in (401, 403)
+    yield Finding(
+        "warning",
+        f"Could not see the management API: {error}.",
+        "Workers cannot watch for policies that lose messages, and KEDA cannot read a backlog this way.",
+        "Give the user the management tag." if is_refused else "Set broker.management_url to where it is.",
+    )

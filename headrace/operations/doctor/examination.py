@@ -1,0 +1,97 @@
+"""What the checks of one run share."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Self
+
+from aio_pika.abc import AbstractChannel, AbstractConnection
+from aio_pika.exceptions import CONNECTION_EXCEPTIONS
+
+from headrace.amqp import client, management
+from headrace.amqp.link import Link
+from headrace.capacity.fleets import consumed_queues
+from headrace.config import Config
+from headrace.config.topology import Topology
+from headrace.core.errors import BrokerError
+from headrace.operations.declare import topologies
+from headrace.operations.status import Listing, list_queues, work_queues
+
+
+class Examination:
+    """The config, the queues to check, and the ways to the broker, each of which is tried only once.
+
+    Whatever cannot be reached raises `BrokerError` at each use, which ends that check as unseen.
+    """
+
+    def __init__(self, config: Config, only: Sequence[str]) -> None:
+        self.config = config
+        chosen = list(dict.fromkeys(only)) or consumed_queues(config)
+        self.queues = [queue for queue in chosen if config.queue(queue).source != "postgres"]
+        self.uses_broker = bool(self.queues) or not chosen
+        self.topologies: dict[str, Topology] = topologies(config, self.queues) if self.queues else {}
+        self.connection_error: BrokerError | None = None
+        self.api_error: BrokerError | None = None
+        self._link = Link(config.broker, "doctor")
+        self._listing: Listing = {}
+
+    async def __aenter__(self) -> Self:
+        if not self.uses_broker:
+            return self
+        try:
+            self._listing = await list_queues(self.config.broker)
+        except BrokerError as error:
+            self.api_error = error
+        if not self.queues and (found := work_queues(self._listing)):
+            self.queues, self.topologies = found, topologies(self.config, found)
+        try:
+            self._connection = await client.connect(self.config.broker, "doctor")
+        except BrokerError as error:
+            self.connection_error = error
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._link.close()
+        if self.uses_broker and not self.connection_error:
+            await self._connection.close()
+
+    @property
+    def connection(self) -> AbstractConnection:
+        self._require_connection()
+        return self._connection
+
+    @property
+    def link(self) -> Link:
+        """A connection of the kind that a worker has."""
+        self._require_connection()
+        return self._link
+
+    @property
+    def listing(self) -> Listing:
+        """What the management API says of each queue in the virtual host."""
+        self._require_api()
+        return self._listing
+
+    @asynccontextmanager
+    async def channel(self) -> AsyncIterator[AbstractChannel]:
+        """A new channel, since the broker closes one whenever it says no."""
+        try:
+            channel = await self.connection.channel(publisher_confirms=False)
+            try:
+                yield channel
+            finally:
+                with suppress(*CONNECTION_EXCEPTIONS):
+                    await channel.close()
+        except CONNECTION_EXCEPTIONS as error:
+            raise BrokerError(str(error) or "the connection was lost") from None
+
+    async def api(self, *path: str) -> Any:
+        self._require_api()
+        return await management.get(self.config.broker, *path)
+
+    def _require_connection(self) -> None:
+        if self.connection_error or not self.uses_broker:
+            raise BrokerError("there is no connection to the broker")
+
+    def _require_api(self) -> None:
+        if self.api_error:
+            raise BrokerError("that takes the management API")

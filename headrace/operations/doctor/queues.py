@@ -1,0 +1,173 @@
+"""Checks of the config's queues, as they are on the broker."""
+
+from collections.abc import AsyncIterator
+
+from aio_pika.exceptions import ChannelClosed, ChannelNotFoundEntity, ChannelPreconditionFailed
+
+from headrace.amqp import delays
+from headrace.amqp.declare import explain_refusal
+from headrace.amqp.errors import PRECONDITION_FAILED, Closed
+from headrace.amqp.policies import governed, governing
+from headrace.config import topology
+from headrace.config.policies import hazards
+from headrace.consumer.adoption import NO_DLX_REMEDY, has_dlx
+from headrace.core.units import format_duration
+from headrace.operations.doctor.examination import Examination
+from headrace.operations.doctor.findings import Finding, unseen
+from headrace.operations.status import has_majority, stuck
+
+
+async def declarations(examination: Examination) -> AsyncIterator[Finding]:
+    if not examination.queues:
+        yield unseen("queues", "the config has none", "Name one, or add a [queues.NAME] table.")
+    for queue, wanted in examination.topologies.items():
+        missing = []
+        for name, arguments in wanted.queues:
+            if (exists := await _exists(examination, name)) is None:
+                yield unseen(f"arguments of {name!r}", "the user may not ask about that queue")
+            elif not exists:
+                missing.append(name)
+            elif finding := await _difference(examination, name, arguments):
+                yield finding
+        missing += [name for name in wanted.fanouts if await _exists(examination, name, "exchange") is False]
+        if missing:
+            yield _missing(queue, missing, is_new=len(missing) == len(wanted.queues) + len(wanted.fanouts))
+    for queue in examination.queues:
+        async for finding in _of_others(examination, queue):
+            yield finding
+
+
+async def _exists(examination: Examination, name: str, kind: str = "queue") -> bool | None:
+    async with examination.channel() as channel:
+        try:
+            await (channel.get_queue(name) if kind == "queue" else channel.get_exchange(name))
+        except ChannelNotFoundEntity as error:
+            return f"no {kind}" not in str(error)  # it is also "not found" while its node is down
+        except ChannelClosed:
+            return None
+    return True
+
+
+async def _difference(examination: Examination, name: str, arguments: topology.Arguments) -> Finding | None:
+    """To declare a queue that exists changes nothing, and gets the broker's own verdict on the arguments."""
+    refusals = []
+    for form in topology.released_forms(arguments):
+        async with examination.channel() as channel:
+            try:
+                await channel.declare_queue(name, durable=True, arguments=dict(form))
+            except ChannelPreconditionFailed as error:
+                refusals.append(Closed(str(error.args[-1]), PRECONDITION_FAILED))
+            except ChannelClosed as error:
+                return unseen(f"arguments of {name!r}", error.args[-1])
+            else:
+                return None
+    problem, _, remedy = str(explain_refusal(f"queue {name!r}", refusals[-1])).partition(
+        " Nothing was changed: "
+    )
+    remedy = remedy[:1].upper() + remedy[1:] or "Drain the queue, and move to a new name."
+    return Finding("error", problem, "A worker refuses to start.", remedy)
+
+
+def _missing(queue: str, names: list[str], *, is_new: bool) -> Finding:
+    remedy = "Start a worker, or run `headrace declare`."
+    if is_new:
+        return Finding(
+            "info", f"{queue!r} has not been declared yet.", "A publish to it is returned.", remedy
+        )
+    consequence = "What is meant for there waits, or is returned, until it is declared."
+    return Finding("warning", f"{queue!r} lacks {', '.join(names)}.", consequence, remedy)
+
+
+async def _of_others(examination: Examination, queue: str) -> AsyncIterator[Finding]:
+    """What the config leaves to other owners: the exchanges that it binds to, and an adopted queue."""
+    settings = examination.config.queue(queue)
+    refuses = "A worker refuses to start."
+    for exchange in dict.fromkeys(binding.exchange for binding in settings.bindings):
+        if await _exists(examination, exchange, "exchange") is False:
+            problem = f"The exchange {exchange!r}, to which {queue!r} is bound, does not exist."
+            yield Finding("error", problem, refuses, "Have its owner declare it, or correct the binding.")
+    if settings.declare:
+        return
+    if await _exists(examination, queue) is False:
+        problem = f"The adopted queue {queue!r} does not exist."
+        yield Finding("error", problem, refuses, "Have its owner declare it, or remove declare = false.")
+    elif settings.dead_letter == "nack" and examination.api_error:
+        yield unseen(f"dead-letter exchange of {queue!r}", "that takes the management API")
+    elif settings.dead_letter == "nack" and not await has_dlx(examination.config.broker, queue):
+        problem = f"The adopted queue {queue!r} has no dead-letter exchange."
+        yield Finding("error", problem, "A message that fails for good is deleted.", f"{NO_DLX_REMEDY}.")
+
+
+async def stuck_messages(examination: Examination) -> AsyncIterator[Finding]:
+    listing = examination.listing
+    for queue in examination.queues:
+        for problem in stuck(examination.config, queue, listing):
+            yield Finding(
+                "warning",
+                problem,
+                "The broker tries again every 3 minutes, and 32 of them hold up all that follow.",
+                "Make room in their destination, or declare it.",
+            )
+    if lost := listing.get(delays.UNROUTABLE, {}).get("messages"):
+        yield Finding(
+            "warning",
+            f"{delays.UNROUTABLE} holds {lost:,} delayed messages whose way to their queue was deleted.",
+            "They stay there.",
+            "Publish them again, or purge that queue.",
+        )
+
+
+async def policies(examination: Examination) -> AsyncIterator[Finding]:
+    if examination.api_error:
+        yield unseen("policies", "that takes the management API")
+        return
+    groups = await governing(examination.config, examination.queues)
+    for hazard in hazards({each.name: each for group in groups.values() for each in group}.values()):
+        yield Finding(
+            "error" if hazard.loses else "warning", hazard.problem, hazard.consequence, hazard.remedy
+        )
+
+
+async def consumer_timeout(examination: Examination) -> AsyncIterator[Finding]:
+    config, listing = examination.config, examination.listing
+    by_policy = {
+        each.name: each.setting("consumer-timeout")
+        for each in await governed(config.broker, {queue: {} for queue in examination.queues})
+    }
+    for queue in examination.queues:
+        by_argument = listing.get(queue, {}).get("arguments", {}).get("x-consumer-timeout")
+        limits = [millis / 1000 for millis in (by_policy.get(queue), by_argument) if millis]
+        hold = config.queue(queue).longest_hold
+        if not limits:
+            stated = format_duration(config.broker.consumer_timeout)
+            remedy = f"Ask its owner whether it is {stated}, as broker.consumer_timeout says."
+            yield unseen("broker's own consumer timeout", "RabbitMQ tells that to no client", remedy)
+        elif min(limits) < config.broker.consumer_timeout:
+            yield Finding(
+                "error" if min(limits) <= hold else "warning",
+                f"A policy or an argument gives {queue!r} a consumer timeout of "
+                f"{format_duration(min(limits))}, and a handler may hold a message for "
+                f"{format_duration(hold)}.",
+                "Before RabbitMQ 4.3, the broker then takes back all that the worker holds, to be run again.",
+                "Raise that timeout, or state it as broker.consumer_timeout and keep the handler's below it.",
+            )
+
+
+async def replication(examination: Examination) -> AsyncIterator[Finding]:
+    listing = examination.listing
+    for queue, wanted in examination.topologies.items():
+        present = [listing[name] for name in dict.fromkeys([queue, *dict(wanted.queues)]) if name in listing]
+        down = [each for each in present if set(each.get("members", ())) - set(each.get("online", ()))]
+        if stopped := [each["name"] for each in down if not has_majority(each)]:
+            problem = f"Most replicas of {', '.join(stopped)} are down."
+            yield Finding("error", problem, "Nothing is stored or delivered there.", "Start their nodes.")
+        elif down:
+            problem = f"A replica of {', '.join(each['name'] for each in down)} is down."
+            yield Finding("warning", problem, "The loss of another node may stop it.", "Start its node.")
+        if few := [each["name"] for each in present if len(each.get("members", ())) < 3]:
+            yield Finding(
+                "warning",
+                f"There are fewer than three replicas of {', '.join(few)}.",
+                "It stops while one node is down, and with one replica a lost disk takes its messages.",
+                "Use quorum queues on three nodes. After adding nodes, run `rabbitmq-queues grow NODE all`.",
+            )

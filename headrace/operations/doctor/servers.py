@@ -1,0 +1,62 @@
+"""Checks of PostgreSQL and Redis, where the config names them."""
+
+from collections.abc import AsyncIterator
+
+from headrace.capacity.fleets import uses_jobs
+from headrace.core.errors import HeadraceError, needs_extra
+from headrace.core.text import without_passwords
+from headrace.engine.rate_limit import connect_redis
+from headrace.operations.doctor.examination import Examination
+from headrace.operations.doctor.findings import Finding, unseen
+
+_ACCESS = """SELECT pg_is_in_recovery() OR current_setting('transaction_read_only')::boolean,
+    current_setting('fsync') = 'off' OR current_setting('synchronous_commit') = 'off',
+    ARRAY(SELECT privilege FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege
+        WHERE NOT has_table_privilege('headrace_jobs.jobs', privilege))"""
+
+
+async def postgres(examination: Examination) -> AsyncIterator[Finding]:
+    settings = examination.config.jobs
+    if settings.url is None:
+        if uses_jobs(examination.config):
+            yield unseen("jobs database", "jobs.url is not set here", "Set HEADRACE_JOBS__URL.")
+        return
+    with needs_extra("postgres", "Checking jobs.url"):
+        from headrace.jobs.database import Database
+    stops = "Jobs cannot be enqueued, relayed or recorded."
+    try:
+        async with Database(settings, "doctor") as database:
+            [(is_read_only, is_lossy, lacking)] = await database.query(_ACCESS)
+    except HeadraceError as error:
+        yield Finding("error", str(error), stops, "Check jobs.url, and that `headrace jobs migrate` has run.")
+        return
+    if is_read_only:
+        yield Finding(
+            "error", "PostgreSQL is read-only at jobs.url.", stops, "Point jobs.url at the primary."
+        )
+    if lacking:
+        privileges = ", ".join(lacking)
+        problem = f"The PostgreSQL role lacks {privileges} on headrace_jobs.jobs."
+        yield Finding("error", problem, stops, f"Grant it {privileges} on all tables in that schema.")
+    if is_lossy:
+        problem = "PostgreSQL has fsync or synchronous_commit off."
+        yield Finding("warning", problem, "A crash can lose jobs that were committed.", "Turn both on.")
+
+
+async def redis(examination: Examination) -> AsyncIterator[Finding]:
+    if (url := examination.config.redis.url) is None:
+        return
+    server = connect_redis(url.get_secret_value())
+    from redis.exceptions import RedisError  # the line above has said which extra it takes
+
+    try:
+        await server.eval("return 1", 0)
+    except (RedisError, OSError) as error:
+        yield Finding(
+            "error",
+            f"Redis does not run a script: {without_passwords(str(error)).rstrip('.')}.",
+            "A queue with a fleet_rate_limit starts no handler while that lasts.",
+            "Check redis.url, and that its user may use EVAL and EVALSHA.",
+        )
+    finally:
+        await server.aclose()

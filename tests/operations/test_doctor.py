@@ -1,0 +1,135 @@
+import json
+
+import psycopg
+import pytest
+
+from headrace import Config, jobs
+from headrace.core.errors import HeadraceError
+from headrace.local.ports import free_port
+from headrace.operations.dead_letters import DeadLetters
+from headrace.operations.doctor import CHECKS, examine
+from headrace.operations.doctor.findings import Finding
+from headrace.operations.letters import Selection
+from headrace.operations.status import statuses
+from tests.support.postgres import Postgres
+from tests.support.running import fill, other_client, ready
+from tests.support.vhost import VirtualHost
+
+
+async def found(config, severity="error"):
+    """Each check's messages of that severity, as one text."""
+    findings = [each for each in await examine(config) if each.severity == severity]
+    checks = {each.check for each in findings}
+    return {check: "\n".join(each.message for each in findings if each.check == check) for check in checks}
+
+
+def everything_in(vhost):
+    queues = [(each["name"], each["arguments"]) for each in vhost.api("queues/{vhost}")]
+    return queues, [each["name"] for each in vhost.api("exchanges/{vhost}")], vhost.api("bindings/{vhost}")
+
+
+async def test_it_changes_nothing_and_finds_no_error_on_a_sound_broker(vhost):
+    config = vhost.config(queues={"q": {}, "new": {}}, bus={"rules": [{"pattern": "#", "target": "q"}]})
+    await fill(config, "q", [1])
+    before = everything_in(vhost)
+    assert await found(config) == {}
+    assert list(await found(config, "warning")) == ["replication"]
+    assert everything_in(vhost) == before and await ready(vhost, "q") == 1
+
+
+async def test_each_fault_of_a_queue_is_an_error_with_its_remedy(vhost):
+    await fill(vhost.config(queues={"capped": {"max_length": 5}}), "capped", [])
+    async with other_client(vhost) as channel:
+        await channel.declare_queue("theirs", durable=True)
+    vhost.policy("^slow", {"consumer-timeout": 300_000, "expires": 60_000}, name="tidy")
+    queues = {
+        "capped": {"bindings": [{"exchange": "nowhere"}]},
+        "slow": {"timeout": "10m"},
+        **{name: {"declare": False} for name in ("theirs", "absent")},
+    }
+    errors = await found(vhost.config(queues=queues))
+    assert set(errors) == {"queues", "policies", "consumer-timeout"}
+    for words in (
+        "x-max-length = '5'",
+        "set max_length",
+        "'nowhere'",
+        "'absent' does not",
+        "'theirs' has no dead",
+    ):
+        assert words in errors["queues"]
+    assert "'tidy'" in errors["policies"] and "slow.dead" in errors["policies"]
+    assert "5m, and a handler may hold a message for 10m" in errors["consumer-timeout"]
+
+
+async def test_it_says_what_it_could_not_see(vhost, make_user):
+    config = make_user().config(queues={"q": {}})
+    assert await found(config) == {}
+    assert "management tag" in (await found(config, "warning"))["management"]
+    notes = await found(config, "info")
+    assert all(
+        "Could not see" in notes[check] for check in ("policies", "alarms", "statistics", "replication")
+    )
+
+
+async def test_a_caller_can_add_a_check(vhost):
+    async def ours(examination):
+        yield Finding("error", f"It has {len(examination.queues)} queue.", "So.", "Do.")
+
+    [first, *_] = await examine(vhost.config(), ["q"], {**CHECKS, "ours": ours})
+    assert (first.check, first.message) == ("ours", "It has 1 queue. So. Do.")
+
+
+def test_the_command_exits_1_on_an_error_and_shows_no_password(vhost, headrace):
+    env = vhost.env(
+        HEADRACE_BROKER__PASSWORD="hunter2", HEADRACE_REDIS__URL=f"redis://:hunter2@127.0.0.1:{free_port()}"
+    )
+    result = headrace("doctor", "q", "--json", env=env)
+    errors = {
+        each["check"]: each for each in json.loads(result.stdout)["findings"] if each["severity"] == "error"
+    }
+    assert result.returncode == 1 and set(errors) == {"connection", "redis"}
+    assert "refused the login" in errors["connection"]["message"]
+    assert "hunter2" not in result.stdout + result.stderr
+
+
+@pytest.mark.slow
+async def test_statistics_that_are_off_and_an_alarm_are_named(make_broker):
+    with make_broker("management_agent.disable_metrics_collector = true") as broker:
+        vhost = VirtualHost(broker)
+        config = vhost.config(queues={"q": {}})
+        await fill(config, "q", range(3))
+        await fill(vhost.config(queues={"q.dead": {"declare": False, "retry_delays": []}}), "q.dead", [1])
+        [status], warnings = await statuses(config, ())
+        assert (status.waiting, status.active) == (3, None) and "KEDA" in warnings[0]
+        vhost.policy("dead", {"delivery-limit": 0})
+        broker.ctl("set_vm_memory_high_watermark", "0")
+        errors = await found(config)
+        assert set(errors) == {"statistics", "alarms", "policies"} and "memory alarm" in errors["alarms"]
+        with pytest.raises(HeadraceError, match=r"was not read.*alarm"):
+            await DeadLetters(config, "q", Selection(), None).read(id)
+        assert await ready(vhost, "q.dead") == 1
+
+
+@pytest.mark.slow
+async def test_postgresql_is_checked_where_it_is_configured(vhost):
+    def config(url) -> Config:
+        return vhost.config(jobs={"url": url})
+
+    with Postgres() as postgres:
+        url = postgres.create()
+        assert "headrace jobs migrate" in (await found(config(url)))["postgres"]
+        with psycopg.connect(url, autocommit=True) as connection:
+            jobs.migrate(connection)
+            assert await found(config(url)) == {}
+            assert "fsync" in (await found(config(url), "warning"))["postgres"]
+            connection.execute(
+                f"ALTER DATABASE {connection.info.dbname} SET default_transaction_read_only = on"
+            )
+        assert "read-only" in (await found(config(url)))["postgres"]
+
+
+async def test_queues_that_live_in_postgresql_need_no_broker():
+    port = free_port()
+    sections = {"broker": {"url": f"amqp://127.0.0.1:{port}"}, "jobs": {"url": f"postgresql://127.0.0.1:{port}/x"}}
+    findings = await examine(Config(**sections, queues={"q": {"source": "postgres"}}))
+    assert [(each.check, each.severity) for each in findings] == [("postgres", "error")]
