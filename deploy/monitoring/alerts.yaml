@@ -39,6 +39,16 @@ groups:
         annotations:
           summary: Messages from orders are being dead-lettered.
           description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+      - alert: HeadraceUnsafePolicy
+        # Each worker reads the policies of its queues twice a minute.
+        expr: max(headrace_unsafe_policies{queue="orders"}) > 0
+        for: 1m
+        labels:
+          severity: critical
+          queue: orders
+        annotations:
+          summary: A policy on the broker can lose messages of orders.
+          description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
       - alert: HeadraceAtMaxReplicas
         # 8 pods × a target of 4,515 messages each.
         expr: |-

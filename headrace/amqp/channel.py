@@ -96,6 +96,7 @@ class Channel:
 
     async def delete_exchange(self, name: str) -> None:
         await self._call(lambda: self._inner.exchange_delete(name))
+
     async def find_exchange(self, name: str) -> None:
         """A missing exchange closes the channel with NOT_FOUND."""
         await self._call(lambda: self._inner.exchange_declare(name, passive=True))

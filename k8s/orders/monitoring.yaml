@@ -84,6 +84,16 @@ spec:
           annotations:
             summary: Messages from orders are being dead-lettered.
             description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+        - alert: HeadraceUnsafePolicy
+          # Each worker reads the policies of its queues twice a minute.
+          expr: max(headrace_unsafe_policies{namespace="shop", queue="orders"}) > 0
+          for: 1m
+          labels:
+            severity: critical
+            queue: orders
+          annotations:
+            summary: A policy on the broker can lose messages of orders.
+            description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
         - alert: HeadraceAtMaxReplicas
           # 20 pods × a target of 2,265 messages each.
           expr: |-
@@ -181,6 +191,16 @@ spec:
           annotations:
             summary: Messages from notifications are being dead-lettered.
             description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+        - alert: HeadraceUnsafePolicy
+          # Each worker reads the policies of its queues twice a minute.
+          expr: max(headrace_unsafe_policies{namespace="shop", queue="notifications"}) > 0
+          for: 1m
+          labels:
+            severity: critical
+            queue: notifications
+          annotations:
+            summary: A policy on the broker can lose messages of notifications.
+            description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
         - alert: HeadraceAtMaxReplicas
           # 10 pods × a target of 7,515 messages each.
           expr: |-

@@ -65,6 +65,16 @@ spec:
           annotations:
             summary: Messages from checkout are being dead-lettered.
             description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+        - alert: HeadraceUnsafePolicy
+          # Each worker reads the policies of its queues twice a minute.
+          expr: max(headrace_unsafe_policies{queue="checkout"}) > 0
+          for: 1m
+          labels:
+            severity: critical
+            queue: checkout
+          annotations:
+            summary: A policy on the broker can lose messages of checkout.
+            description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
         - alert: HeadraceAtMaxReplicas
           # 200 pods × a target of 50 messages each.
           expr: |-

@@ -84,6 +84,16 @@ spec:
           annotations:
             summary: Messages from video are being dead-lettered.
             description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+        - alert: HeadraceUnsafePolicy
+          # Each worker reads the policies of its queues twice a minute.
+          expr: max(headrace_unsafe_policies{queue="video"}) > 0
+          for: 1m
+          labels:
+            severity: critical
+            queue: video
+          annotations:
+            summary: A policy on the broker can lose messages of video.
+            description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
         - alert: HeadraceAtMaxReplicas
           # 20 pods × a target of 5 messages each.
           expr: |-

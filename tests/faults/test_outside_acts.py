@@ -119,7 +119,11 @@ async def test_the_documented_permissions_are_enough(vhost, make_user, mode):
             await publisher.publish("orders", body)
         await async_until(lambda: len(done) == 2)
         await has_ready(vhost, "orders.dead", 1)
-    assert not [each.message for each in await examine(config) if each.check == "permissions" or each.severity == "error"]
+    assert not [
+        each.message
+        for each in await examine(config)
+        if each.check == "permissions" or each.severity == "error"
+    ]
     assert (await statuses(config, ()))[0][0].dead == 1
     vhost.policy("dead", {"delivery-limit": 0})
     letters = DeadLetters(config, "orders", Selection(), None)

@@ -130,6 +130,9 @@ async def test_postgresql_is_checked_where_it_is_configured(vhost):
 
 async def test_queues_that_live_in_postgresql_need_no_broker():
     port = free_port()
-    sections = {"broker": {"url": f"amqp://127.0.0.1:{port}"}, "jobs": {"url": f"postgresql://127.0.0.1:{port}/x"}}
+    sections = {
+        "broker": {"url": f"amqp://127.0.0.1:{port}"},
+        "jobs": {"url": f"postgresql://127.0.0.1:{port}/x"},
+    }
     findings = await examine(Config(**sections, queues={"q": {"source": "postgres"}}))
     assert [(each.check, each.severity) for each in findings] == [("postgres", "error")]

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from headrace.amqp.management import ApiRefused
 from headrace.amqp.probing import lacking
 from headrace.amqp.reports import idle_exchange, reports_exchange
-from headrace.config.permissions import Need
 from headrace.config import permissions as needed
+from headrace.config.permissions import Need
 from headrace.operations.doctor.examination import Examination
 from headrace.operations.doctor.findings import Finding
 
@@ -30,12 +30,13 @@ async def permissions(examination: Examination) -> AsyncIterator[Finding]:
             needs += reporting
         elif config.queue(queue).declare:
             optional += [*reporting, Need("configure", idle_exchange(queue), _REPORT)]
-    for need in await lacking(examination.link, needs + optional):
+    needs += optional
+    for need in await lacking(examination.link, needs):
         yield Finding(
             "info" if need in optional else "error",
             f"The user lacks the {need.access} permission on {need.name!r}.",
             f"A worker needs it to {need.purpose}.",
-            f"Grant it. The narrowest {need.access} pattern is {needed.pattern(needs + optional, need.access)}",
+            f"Grant it. The narrowest {need.access} pattern is {needed.pattern(needs, need.access)}",
         )
 
 
