@@ -3,7 +3,7 @@ import platform
 
 import click
 
-from benchmarks.consumers import against_peers, alone
+from benchmarks.consumers import against_peers, against_release, alone
 from headrace.local.broker import LocalBroker
 from headrace.local.node import VERSION
 
@@ -14,6 +14,7 @@ MEASURES = {
         against_peers.latency,
         against_peers.publishing,
         against_peers.sync_publishing,
+        against_release.kinds,
         alone.waiting,
         alone.cores,
         alone.start,

@@ -83,10 +83,12 @@ class Rig:
 
         uvloop.run(declare())
 
-    def fill(self, count: int, size: int = 1000, queue: str = "q") -> None:
+    def fill(
+        self, count: int, size: int = 1000, queue: str = "q", headers: dict[str, str] | None = None
+    ) -> None:
         """Copies of one message: the subject's own envelope, or else what a `Publisher` sends."""
         plain = Properties.persistent(
-            {ENQUEUED_AT: now_ms()}, message_id="0" * 32, content_type="application/json"
+            {**(headers or {}), ENQUEUED_AT: now_ms()}, message_id="0" * 32, content_type="application/json"
         )
         properties, body = self._envelope or (plain.encode(), json.dumps(order(size)).encode())
 
@@ -126,6 +128,9 @@ class Rig:
             result = run.result()
         self.purge()
         return result
+
+    def delete(self, queue: str) -> None:
+        self._broker.api(f"queues/{self._vhost}/{queue}", "DELETE")
 
     def purge(self) -> None:
         time.sleep(0.2)  # for the killed consumer's last messages to come back

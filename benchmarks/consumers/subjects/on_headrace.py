@@ -1,13 +1,16 @@
-"""Run by `headrace run`, with its default timeouts, retries, metrics and watchdog."""
+"""Run by `headrace run`, with its default timeouts, retries, metrics and watchdog.
+
+The last release runs this file too, so it uses only what that has.
+"""
 
 import asyncio
 import os
 import time
 
 from benchmarks.consumers.subjects.work import Order, meter
-from headrace import Worker
+from headrace import Message, Worker
 
-worker, waiting, computing = Worker(), Worker(), Worker()
+worker, plain, reading, waiting, computing = (Worker() for _ in range(5))
 
 
 async def handle(order: Order) -> None:
@@ -16,6 +19,17 @@ async def handle(order: Order) -> None:
 
 for number in range(int(os.environ.get("BENCH_QUEUES", "1"))):
     worker.handler(f"q{number or ''}")(handle)
+
+
+@plain.handler("q")
+def handle_in_a_thread(order: Order) -> None:
+    meter.count(order)
+
+
+@reading.handler("q")
+async def read_a_header(order: Order, message: Message) -> None:
+    assert message.headers["h5"] == "value"
+    meter.count(order)
 
 
 @waiting.handler("q")
