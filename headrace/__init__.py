@@ -6,11 +6,21 @@ if TYPE_CHECKING:
     from headrace.config import Config
     from headrace.core.errors import ConfigError
     from headrace.core.message import Message
-    from headrace.core.verdicts import Reject, Retry
+    from headrace.core.verdicts import InvalidBody, Reject, Retry
     from headrace.publisher import Publisher, SyncPublisher
     from headrace.worker.worker import Worker
 
-__all__ = ["Config", "ConfigError", "Message", "Publisher", "Reject", "Retry", "SyncPublisher", "Worker"]
+__all__ = [
+    "Config",
+    "ConfigError",
+    "InvalidBody",
+    "Message",
+    "Publisher",
+    "Reject",
+    "Retry",
+    "SyncPublisher",
+    "Worker",
+]
 
 if not TYPE_CHECKING:
     # Loaded on first use, so that the calculator pays for neither pydantic nor the AMQP stack.
@@ -24,7 +34,7 @@ if not TYPE_CHECKING:
                 import headrace.core.message as home
             case "Publisher" | "SyncPublisher":
                 import headrace.publisher as home
-            case "Reject" | "Retry":
+            case "InvalidBody" | "Reject" | "Retry":
                 import headrace.core.verdicts as home
             case "Worker":
                 import headrace.worker.worker as home

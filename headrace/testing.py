@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -18,6 +18,7 @@ from headrace.core.tasks import cancel_the_rest, run_through_exits
 from headrace.engine.pipeline import Pipeline
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.source import Delivery
+from headrace.worker.assembly import Assembly
 from headrace.worker.stages import traced
 from headrace.worker.worker import Worker, application_of
 
@@ -71,11 +72,13 @@ async def deliver_async(
     """Run the queue's handler once, inside the worker's lifespan. `config` defaults to `Config.load()`."""
     application, config = application_of(worker), config or Config.load()
     stages = [partial(traced, queue)] if config.tracing.enabled else []
-    pipeline = Pipeline(queue, application.handler_of(queue), config.queue(queue), 1, stages)
+    assembly = Assembly(application, config, [queue])
+    pipeline = Pipeline(queue, assembly.routes[queue], config.queue(queue), 1, stages)
     data, content_type = encode_body(body)
     properties = Properties.persistent(headers or {}, message_id=id, content_type=content_type).encode()
     delivery = _Recorded(Message(RawMessage.detached(routing_key or queue, properties, data), attempt))
-    async with application.open_lifespan():
+    async with AsyncExitStack() as stack:
+        await assembly.open(stack)
         scheduler = Scheduler(queue, pipeline.attempt, 1)
         try:
             await pipeline.start(scheduler.keep_slot)

@@ -16,6 +16,7 @@ from headrace.core import headers as names
 from headrace.core.message import Message, envelope_of
 
 _RENAMED = {"CC", names.CC}
+_NUMBERS = {"delivery_mode", "priority", "timestamp"}
 _BURST = 16
 _BURST_SECONDS = 2
 _UNNOTICED_SECONDS = 60
@@ -55,7 +56,9 @@ class RawMessage:
 
     def field(self, name: str) -> str | None:
         value = find_field(self.properties, name)
-        return None if value is None else table.text(value[1:])
+        if value is None:
+            return None
+        return str(int.from_bytes(value)) if name in _NUMBERS else table.text(value[1:])
 
     def header(self, name: str) -> object:
         if name in _RENAMED or not name.isascii():

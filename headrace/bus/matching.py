@@ -8,27 +8,11 @@ from itertools import accumulate
 from operator import and_, xor
 
 from headrace.bus.cells import Cell
-from headrace.bus.patterns import Patterns, members
-from headrace.config.bus import Rule, is_event_type
+from headrace.config.bus import Rule, look_up
 from headrace.config.conditions import Condition, Point, Value, typed
+from headrace.core.patterns import Patterns, members
 
 _REMEMBERED_TYPES = 1024
-
-
-def look_up(body: object, field: str) -> object:
-    """The value at a dotted name, in nested objects or under that very key. None if there is none."""
-    if not isinstance(body, dict):
-        return None
-    if field in body:
-        return body[field]
-    for key in field.split("."):
-        body = body.get(key) if isinstance(body, dict) else None
-    return body
-
-
-def type_in(body: object, field: str) -> str | None:
-    value = look_up(body, field)
-    return str(value) if is_event_type(value) else None
 
 
 class _Field:

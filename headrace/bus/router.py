@@ -15,16 +15,16 @@ from headrace.amqp.link import Link
 from headrace.amqp.sender import Sender
 from headrace.bus import metrics
 from headrace.bus.copies import Store, fresh_copy
-from headrace.bus.matching import Matcher, type_in
-from headrace.bus.patterns import members
+from headrace.bus.matching import Matcher
 from headrace.bus.target import Target
 from headrace.capacity.sizing import pod_resources, size_queues
 from headrace.config import Config
-from headrace.config.bus import held_queue, is_event_type, unmatched_queue
+from headrace.config.bus import held_queue, is_event_type, type_in, unmatched_queue
 from headrace.config.topology import topology
 from headrace.core import headers as names
 from headrace.core.errors import ConfigError
 from headrace.core.message import Message
+from headrace.core.patterns import members
 from headrace.core.tasks import Background
 from headrace.core.verdicts import InvalidBody
 from headrace.worker.worker import Worker

@@ -11,7 +11,7 @@ from typing import TextIO, cast
 
 from headrace.bus.csv_events import read_csv
 from headrace.bus.json_events import read_json
-from headrace.bus.matching import type_in
+from headrace.config.bus import type_in
 from headrace.core.errors import ConfigError, did_you_mean
 
 _SNIFFED_BYTES = 4096

@@ -25,9 +25,10 @@ def set_up_logging(settings: LogConfig) -> None:
 
 
 def _trace(formatter: logging.Formatter, record: logging.LogRecord) -> str:
-    trace = (
-        formatter.formatException(record.exc_info) if record.exc_info else getattr(record, "traceback", "")
-    )
+    """A failed attempt brings its own text, which is bounded, and empty for a `Reject` or a `Retry`."""
+    trace = getattr(record, "traceback", None)
+    if trace is None or (record.exc_info and record.name != "headrace"):
+        trace = formatter.formatException(record.exc_info) if record.exc_info else ""
     return without_passwords(str(trace)).rstrip()
 
 

@@ -98,14 +98,11 @@ def command(
 def _queue_of(target: str, queue: str | None, config: Config) -> str:
     """The queue to rehearse, which must be one that the worker handles."""
     application = application_of(load_worker(target))
-    names = (
-        [queue]
-        if queue
-        else [name for name in application.handlers if name in config.queues] or [*application.handlers]
-    )
+    handled = application.by_queue()
+    names = [queue] if queue else [name for name in handled if name in config.queues] or [*handled]
     if len(names) != 1:
         raise ConfigError(f"{target} handles {len(names)} queues. Pick one with --queue: {', '.join(names)}.")
-    application.handler_of(names[0])
+    application.handlers_of(names[0])
     return names[0]
 
 

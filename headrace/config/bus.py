@@ -20,6 +20,36 @@ def is_event_type(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value.encode(errors="replace")) <= MAX_TYPE_BYTES
 
 
+def check_pattern(pattern: str) -> str:
+    if not is_event_type(pattern):
+        raise ConfigError(f'must be 1 to {MAX_TYPE_BYTES} bytes long. "#" matches every event.')
+    for word in pattern.split("."):
+        if not word or word != word.strip():
+            raise ConfigError(f"{pattern!r} has an empty word, or a space beside a dot or at an end.")
+        if len(word) > 1 and re.search("[*#]", word):
+            raise ConfigError(
+                f"{pattern!r} has the word {word!r}, but * and # stand for whole words, as in "
+                '"meter.*.failed" or "meter.#".'
+            )
+    return pattern
+
+
+def look_up(body: object, field: str) -> object:
+    """The value at a dotted name, in nested objects or under that very key. None if there is none."""
+    if not isinstance(body, dict):
+        return None
+    if field in body:
+        return body[field]
+    for key in field.split("."):
+        body = body.get(key) if isinstance(body, dict) else None
+    return body
+
+
+def type_in(body: object, field: str) -> str | None:
+    value = look_up(body, field)
+    return str(value) if is_event_type(value) else None
+
+
 def unmatched_queue(intake: str) -> str:
     return f"{intake}.unmatched"
 
@@ -56,17 +86,7 @@ class Rule(Section):
     @field_validator("pattern")
     @classmethod
     def _check_pattern(cls, pattern: str) -> str:
-        if not is_event_type(pattern):
-            raise ConfigError(f'must be 1 to {MAX_TYPE_BYTES} bytes long. "#" matches every event.')
-        for word in pattern.split("."):
-            if not word or word != word.strip():
-                raise ConfigError(f"{pattern!r} has an empty word, or a space beside a dot or at an end.")
-            if len(word) > 1 and re.search("[*#]", word):
-                raise ConfigError(
-                    f"{pattern!r} has the word {word!r}, but * and # stand for whole words, as in "
-                    '"meter.*.failed" or "meter.#".'
-                )
-        return pattern
+        return check_pattern(pattern)
 
     @field_validator("where")
     @classmethod

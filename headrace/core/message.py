@@ -1,12 +1,15 @@
 """What a handler sees of a message."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any, Protocol
 
 from pydantic_core import from_json
 
 from headrace.core import headers as names
+from headrace.core.encodings import MAX_EXPANDED_SIZE, read_text
 from headrace.core.running_job import RunningJob
 from headrace.core.text import printable
 from headrace.core.verdicts import InvalidBody
@@ -27,7 +30,7 @@ class Envelope(Protocol):
     def redelivered(self) -> bool: ...
 
     def field(self, name: str) -> str | None:
-        """A property such as `message_id`, or None if the producer set none."""
+        """A property such as `message_id`, or None if the producer set none. A number comes as its digits."""
 
     def header(self, name: str) -> object:
         """One header's value, or None if there is no such header."""
@@ -55,8 +58,12 @@ class Message:
 
     def json(self) -> Any:
         """The body as JSON. If it is not JSON, the exception dead-letters the message at once."""
+        if self.body.isascii():
+            with suppress(ValueError):
+                return from_json(self.body)
+        text = read_text(self.body, self.content_encoding, self.content_type, MAX_EXPANDED_SIZE)
         try:
-            return from_json(self.body.removeprefix(b"\xef\xbb\xbf"))
+            return from_json(text)
         except ValueError as error:
             raise InvalidBody(f"not JSON: {error}") from None
 
@@ -71,6 +78,57 @@ class Message:
     @property
     def content_type(self) -> str | None:
         return self._envelope.field("content_type")
+
+    @property
+    def content_encoding(self) -> str | None:
+        return self._envelope.field("content_encoding")
+
+    @property
+    def type(self) -> str | None:
+        return self._envelope.field("type")
+
+    @property
+    def reply_to(self) -> str | None:
+        return self._envelope.field("reply_to")
+
+    @property
+    def app_id(self) -> str | None:
+        return self._envelope.field("app_id")
+
+    @property
+    def user_id(self) -> str | None:
+        """On a retry it comes from a header, which the broker does not check against the login."""
+        return self._kept("user_id", names.USER_ID)
+
+    @property
+    def expiration(self) -> float | None:
+        """The seconds that the producer allowed the message to wait in its queue."""
+        milliseconds = self._kept("expiration", names.EXPIRATION) or ""
+        return int(milliseconds) / 1000 if milliseconds.isdecimal() and len(milliseconds) < 20 else None
+
+    @property
+    def priority(self) -> int | None:
+        return self._number("priority")
+
+    @property
+    def delivery_mode(self) -> int | None:
+        """2 if the producer marked it persistent."""
+        return self._number("delivery_mode")
+
+    @property
+    def timestamp(self) -> datetime | None:
+        """In UTC. AMQP asks for seconds, but milliseconds and finer units are recognised too."""
+        moment: float | None = self._number("timestamp")
+        if moment is None:
+            return None
+        while moment > 1e11:
+            moment /= 1000
+        return datetime.fromtimestamp(moment, UTC)
+
+    def header(self, name: str, default: Any = None) -> Any:
+        """One header's value, without decoding the others."""
+        value = self._envelope.header(name)
+        return default if value is None else value
 
     @property
     def headers(self) -> Mapping[str, Any]:
@@ -93,6 +151,15 @@ class Message:
     def redelivered(self) -> bool:
         """Whether a consumer held this message before, so that it may have been handled already."""
         return self._envelope.redelivered or self._envelope.header(names.REDELIVERED) is not None
+
+    def _number(self, field: str) -> int | None:
+        digits = self._envelope.field(field)
+        return None if digits is None else int(digits)
+
+    def _kept(self, field: str, header: str) -> str | None:
+        """A property that a copy of the message keeps in a header."""
+        value = self._envelope.field(field) or self._envelope.header(header)
+        return value if isinstance(value, str) else None
 
     def __repr__(self) -> str:
         return f"<Message id={self.id!r} attempt={self.attempt} {len(self.body):,} bytes>"

@@ -1,7 +1,7 @@
 """What can become of a message, and the one pure function that chooses."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from headrace.core.message import Message
@@ -11,12 +11,13 @@ JITTER = 0.1
 
 @dataclass(frozen=True)
 class Failure:
-    """Why an attempt failed, as plain data that can leave a pool process."""
+    """Why an attempt failed, as plain data, and the exception if there was one."""
 
     reason: Literal["rejected", "invalid", "error", "timeout", "crash", "retry", "expired"]
     error: str
     trace: str = ""
     after: float | None = None
+    exception: BaseException | None = field(default=None, compare=False)
 
     @property
     def is_permanent(self) -> bool:

@@ -13,7 +13,7 @@ class Reject(Exception):
 
 
 class InvalidBody(Reject, ValueError):
-    """The body does not parse or validate."""
+    """The body does not parse or validate. Middleware sees it, and the message is dead-lettered at once."""
 
 
 class Retry(Exception):

@@ -1,10 +1,9 @@
 """Where a handler runs. An `async def` runs here, on the loop; `threads` and `pool` run a plain `def`."""
 
 import asyncio
-import inspect
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +12,9 @@ from headrace.core import forks
 from headrace.core.message import Message, label
 from headrace.core.outcomes import Failure
 from headrace.core.timing import Deadlines
-from headrace.core.units import format_duration
-from headrace.engine.failures import classify
-from headrace.engine.handler import Handler
+from headrace.engine.call import Call
+from headrace.engine.failures import HandlerTimeout
+from headrace.engine.steps import Overdue
 
 log = logging.getLogger("headrace")
 
@@ -34,13 +33,12 @@ class LostResult:
 
 
 class Executor(ABC):
-    """Calls one handler under its timeout. The scheduler never asks for more than `concurrency` calls."""
+    """Runs one queue's `calls` under its timeout. The scheduler never asks for more than `concurrency`."""
 
-    def __init__(self, handler: Handler, settings: QueueConfig, concurrency: int) -> None:
-        self._handler = handler
+    def __init__(self, calls: Sequence[Call], settings: QueueConfig, concurrency: int) -> None:
         self._settings = settings
         self._concurrency = concurrency
-        self._timed_out = Failure("timeout", f"still running after {format_duration(settings.timeout)}")
+        self._timed_out = Failure("timeout", str(HandlerTimeout.after(settings.timeout)))
         self._closed = False
 
     async def start(self, on_overrun: OnOverrun) -> None:
@@ -48,7 +46,7 @@ class Executor(ABC):
         self._loop = asyncio.get_running_loop()
 
     @abstractmethod
-    async def call(self, message: Message) -> object:
+    async def call(self, call: Call, message: Message) -> object:
         """The handler's return value, a `LostResult` or a `Failure`."""
 
     def interrupt(self, message: Message) -> bool:
@@ -66,27 +64,29 @@ class LoopExecutor(Executor):
     outlasts that too is reported as overrunning.
     """
 
-    def __init__(self, handler: Handler, settings: QueueConfig, concurrency: int) -> None:
-        super().__init__(handler, settings, concurrency)
-        self._calls: dict[asyncio.Task[Any], Message] = {}
+    def __init__(self, calls: Sequence[Call], settings: QueueConfig, concurrency: int) -> None:
+        super().__init__(calls, settings, concurrency)
+        self._calls: dict[asyncio.Task[Any], tuple[Call, Message]] = {}
         self._deadlines: Deadlines[asyncio.Task[Any]] = Deadlines(settings.timeout, self._cancel)
+        self._late: set[asyncio.Task[Any]] = set()
 
-    async def call(self, message: Message) -> object:
+    async def call(self, call: Call, message: Message) -> object:
         task = asyncio.current_task(self._loop)
         assert task is not None
-        self._calls[task] = message
+        self._calls[task] = call, message
         self._deadlines.add(task)
         depth = forks.depth
         try:
-            result = await self._handler.call(message)
+            result = await call.run(message, self._overdue)
         except BaseException as error:
             if forks.depth != depth:
                 forks.end_child(error)
             if asyncio.current_task(self._loop) is not task:
                 raise  # the interpreter is discarding this coroutine
-            result = classify(error, self._handler.permanent)
+            result = call.failure(error)
         finally:
-            in_time = self._deadlines.discard(task)
+            if not (in_time := self._deadlines.discard(task)):
+                self._late.discard(task)
             is_awaited = self._calls.pop(task, None) is not None
         if forks.depth != depth:
             forks.end_child(None)
@@ -95,22 +95,28 @@ class LoopExecutor(Executor):
             raise asyncio.CancelledError
         while task.cancelling():
             task.uncancel()
-        return result if in_time else self._timed_out
+        return result if in_time or call.has_layers else self._timed_out
 
     def interrupt(self, message: Message) -> bool:
-        for task, running in self._calls.items():
+        for task, (_, running) in self._calls.items():
             if running is message and self._deadlines.discard(task):
                 self._cancel(task)
                 return True
         return False
 
+    def _overdue(self) -> HandlerTimeout | None:
+        is_late = self._late and asyncio.current_task(self._loop) in self._late
+        return HandlerTimeout(self._timed_out.error) if is_late else None
+
     def _cancel(self, task: asyncio.Task[Any], cancels: int = 0) -> None:
-        if self._closed or (message := self._calls.get(task)) is None:
+        if self._closed or task not in self._calls:
             return
+        call, message = self._calls[task]
+        self._late.add(task)
         if cancels == 1:
             log.warning(
                 "Handler %s timed out on message %s and has not ended, so it is cancelled again",
-                *(self._handler.name, label(message)),
+                *(call.name, label(message)),
             )
         if cancels < _MOST_CANCELS:
             task.cancel()
@@ -118,25 +124,21 @@ class LoopExecutor(Executor):
             return
         log.error(
             "Handler %s ignores its cancellation, and keeps its slot. Let CancelledError pass through it",
-            self._handler.name,
+            call.name,
         )
         del self._calls[task]
         self._on_overrun(message, task, self._timed_out)
 
 
-def call_plain(handler: Handler, message: Message) -> object:
+def call_plain(call: Call, message: Message, overdue: Overdue) -> object:
     """Run a plain `def` handler in this thread. Only the process that called it returns from here."""
     depth = forks.depth
     try:
-        result = handler.call(message)
-        if inspect.iscoroutine(result):
-            # A plain wrapper around an `async def`. Acking now would drop work that never ran.
-            result.close()
-            raise TypeError(f"{handler.name} returned a coroutine. Make it, and its decorators, `async def`.")
+        result = call.run(message, overdue)
     except BaseException as error:
         if forks.depth != depth:
             forks.end_child(error)
-        return classify(error, handler.permanent)
+        return call.failure(error)
     if forks.depth != depth:
         forks.end_child(None)
     return result

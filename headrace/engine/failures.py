@@ -2,10 +2,12 @@
 
 import logging
 import traceback
+from typing import Literal, Self
 
 from headrace.core.message import Message, label
 from headrace.core.outcomes import DeadLetter, Delay, Failure, Outcome
 from headrace.core.text import shorten, without_passwords
+from headrace.core.units import format_duration
 from headrace.core.verdicts import InvalidBody, Reject, Retry
 
 log = logging.getLogger("headrace")
@@ -14,17 +16,46 @@ MAX_ERROR_BYTES = 1000
 _MAX_TRACE_BYTES = 16_000
 
 
+class HandlerTimeout(TimeoutError):
+    """What middleware and providers see of a handler that ran out of time."""
+
+    @classmethod
+    def after(cls, seconds: float) -> Self:
+        return cls(f"still running after {format_duration(seconds)}")
+
+
+class Interrupted(BaseException):
+    """Raised in a pool process at the timeout. Like a cancellation, it passes through `except Exception`."""
+
+
 def classify(error: BaseException, permanent: tuple[type[BaseException], ...]) -> Failure:
     """The failure that `error` stands for. Passwords are masked before any text is cut."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]  # as a TaskGroup wraps it
     if isinstance(error, InvalidBody):
-        return Failure("invalid", error_text(error))
+        return Failure("invalid", error_text(error), exception=error)
     if isinstance(error, Reject):
-        return Failure("rejected", error_text(error))
+        return Failure("rejected", error_text(error), exception=error)
     if isinstance(error, Retry):
-        return Failure("retry", error_text(error) or "the handler asked for a retry", after=error.after)
-    return Failure("rejected" if isinstance(error, permanent) else "error", describe(error), _trace(error))
+        text = error_text(error) or "the handler asked for a retry"
+        return Failure("retry", text, after=error.after, exception=error)
+    if isinstance(error, HandlerTimeout):
+        return Failure("timeout", error_text(error), exception=error)
+    reason: Literal["rejected", "error"] = "rejected" if isinstance(error, permanent) else "error"
+    return Failure(reason, describe(error), trace_of(error), exception=error)
+
+
+def exception_of(failure: Failure) -> BaseException:
+    """The failure's exception, or one that stands for it, as for a pool process that died."""
+    if failure.exception is not None:
+        return failure.exception
+    kinds = {
+        "crash": ChildProcessError,
+        "timeout": HandlerTimeout,
+        "invalid": InvalidBody,
+        "rejected": Reject,
+    }
+    return kinds.get(failure.reason, RuntimeError)(failure.error)
 
 
 def describe(error: BaseException) -> str:
@@ -39,7 +70,7 @@ def error_text(error: BaseException) -> str:
         return "<unprintable>"
 
 
-def _trace(error: BaseException) -> str:
+def trace_of(error: BaseException) -> str:
     try:
         lines = traceback.format_exception(error, limit=-30)
     except BaseException:
@@ -65,6 +96,7 @@ def log_failure(queue: str, message: Message, outcome: Outcome) -> None:
         level,
         "%s: attempt %d of message %s failed (%s): %s. %s",
         *(queue, attempt, label(message), failure.reason, failure.error, consequence),
+        exc_info=exception_of(failure),
         extra={
             "queue": queue,
             "message_id": message.id and label(message),

@@ -1,107 +1,119 @@
-"""A user's function, and how a message becomes its arguments."""
+"""A user's functions as they were registered: handlers, middleware and providers."""
 
 import inspect
+from collections import abc
 from collections.abc import Callable
-from typing import Any, get_type_hints
-
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+)
+from dataclasses import dataclass
+from typing import Any, Literal, get_args, get_origin
 
 from headrace.core.errors import ConfigError
-from headrace.core.message import Message
-from headrace.core.verdicts import InvalidBody
+from headrace.engine.signatures import (
+    EMPTY,
+    Function,
+    Unresolved,
+    code_of,
+    name_of,
+    parameters_of,
+    return_hint,
+)
 
-_Argument = Callable[[Message], object]
+Scope = Literal["message", "worker"]
+
+_YIELDING = (abc.Iterator, abc.Iterable, abc.Generator, AbstractContextManager)
+_ASYNC_YIELDING = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator, AbstractAsyncContextManager)
 
 
-class Handler:
-    """The parameter annotated `Message` gets the message, and the other one gets the body."""
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A middleware or a provider: code that runs before a handler and, if it yields, after it too."""
 
-    def __init__(self, function: Callable[..., Any], permanent: tuple[type[BaseException], ...] = ()) -> None:
-        self.function = function
-        self.permanent = permanent
-        self.name: str = getattr(function, "__qualname__", type(function).__qualname__)
-        target = function if inspect.isroutine(function) or hasattr(function, "func") else function.__call__  # type: ignore[operator]
-        self.is_async = inspect.iscoroutinefunction(target)
-        if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
-            raise ConfigError(f"Handler {self.name} is a generator, so calling it would do nothing.")
-        self._positional: list[_Argument] = []
-        self._keywords: dict[str, _Argument] = {}
-        self._bind(getattr(target, "func", target))
+    function: Function
+    role: Literal["Middleware", "Provider"]
+    scope: Scope = "message"
 
-    def call(self, message: Message) -> Any:
-        """Validate the body and call the function. For an `async def`, the result is its coroutine."""
-        arguments = [argument(message) for argument in self._positional]
-        if self._keywords:
-            return self.function(*arguments, **{name: get(message) for name, get in self._keywords.items()})
-        return self.function(*arguments)
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise ConfigError(f"{self.role} {self.function!r} is not a function.")
+        if self.role == "Middleware" and not self.yields:
+            raise ConfigError(f"{self} must yield once, at the point where the handler is to run.")
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Handler, (self.function, self.permanent)
+    def __str__(self) -> str:
+        return f"{self.role} {name_of(self.function)}"
 
-    def _bind(self, annotated: Callable[..., Any]) -> None:
-        try:
-            hints = get_type_hints(annotated, include_extras=True)
-        except NameError as error:
-            raise ConfigError(f"Handler {self.name}: {error}. Define its types at module level.") from None
-        bodies = []
-        by_position = True
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            hint = hints.get(name, Message if name == "message" else Any)
-            optional = parameter.default is not parameter.empty and hint is not Message
-            if optional or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                by_position = False
-                continue
-            if hint is not Message:
-                bodies.append(name)
-            argument = _whole if hint is Message else self._body_parser(name, hint)
-            if by_position and parameter.kind is not parameter.KEYWORD_ONLY:
-                self._positional.append(argument)
-            else:
-                self._keywords[name] = argument
-        if len(bodies) > 1:
+    @property
+    def yields(self) -> bool:
+        return _is_generator(inspect.unwrap(code_of(self.function)))
+
+    @property
+    def is_async(self) -> bool:
+        code = code_of(self.function)
+        return inspect.iscoroutinefunction(code) or inspect.isasyncgenfunction(inspect.unwrap(code))
+
+    @property
+    def opener(self) -> Function:
+        """The function, made to return a context manager if it yields. It may be decorated so already."""
+        if not _is_generator(code_of(self.function)):
+            return self.function
+        return asynccontextmanager(self.function) if self.is_async else contextmanager(self.function)
+
+    def provided_type(self) -> Any:
+        """The annotation by which a handler asks for this provider's value."""
+        hint = self.function if isinstance(self.function, type) else return_hint(self.function)
+        if isinstance(hint, Unresolved):
+            raise ConfigError(f"{self}: {hint.remedy}")
+        if self.yields and (get_origin(hint) or hint) in (*_YIELDING, *_ASYNC_YIELDING):
+            hint = next(iter(get_args(hint)), EMPTY)
+        if hint in (EMPTY, Any, None, type(None)):
             raise ConfigError(
-                f"Handler {self.name} has several body parameters ({', '.join(bodies)}). It takes one for "
+                f"{self} needs a return annotation, such as `-> Iterator[Session]`, to be found by."
+            )
+        return hint
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What `@worker.batch` was given. The config fills in what is None."""
+
+    size: int | None
+    wait: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Handler:
+    """A function for the messages of one queue, or for those of one `type`."""
+
+    function: Function
+    permanent: tuple[type[BaseException], ...] = ()
+    type: str | None = None
+    decode: Callable[[bytes], object] | None = None
+    around: tuple[Layer, ...] = ()
+    batching: Batching | None = None
+
+    def __post_init__(self) -> None:
+        if _is_generator(code_of(self.function)):
+            raise ConfigError(f"Handler {self.name} is a generator, so calling it would do nothing.")
+        # The other mistakes in a signature show only at the start, when all providers are known.
+        bare = [each.name for each in parameters_of(self.function) if each.is_required and each.hint is EMPTY]
+        if len(bare) > 1:
+            raise ConfigError(
+                f"Handler {self.name} has several body parameters ({', '.join(bare)}). It takes one for "
                 "the body and one annotated Message; put the fields in a pydantic model."
             )
 
-    def _body_parser(self, name: str, hint: Any) -> _Argument:
-        if hint is bytes:
-            return _bytes
-        if hint is str:
-            return _text
-        try:
-            validate = TypeAdapter(hint).validator.validate_json
-        except PydanticUserError:
-            raise ConfigError(
-                f"Handler {self.name}: pydantic cannot read JSON into {name}: {hint!r}. Use a model, "
-                "a dataclass, dict, str or bytes."
-            ) from None
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
 
-        def parse(message: Message) -> object:
-            try:
-                return validate(message.body.removeprefix(b"\xef\xbb\xbf"))
-            except ValidationError as error:
-                raise InvalidBody(_summary(error)) from None
-
-        return parse
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(code_of(self.function))
 
 
-def _whole(message: Message) -> Message:
-    return message
-
-
-def _bytes(message: Message) -> bytes:
-    return message.body
-
-
-def _text(message: Message) -> str:
-    try:
-        return message.body.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidBody(f"not UTF-8: {error}") from None
-
-
-def _summary(error: ValidationError) -> str:
-    """The problems without the values, which may be personal data."""
-    problems = error.errors(include_url=False, include_input=False, include_context=False)[:10]
-    return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'body'}: {each['msg']}" for each in problems)
+def _is_generator(function: Function) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)

@@ -4,16 +4,18 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, get_args
 from weakref import WeakSet
 
 from headrace.config.queue import QueueConfig
 from headrace.core.message import Message, envelope_of, label
 from headrace.core.outcomes import ACK, Ack, Attempt, DeadLetter, Failure, Outcome, decide
 from headrace.core.timing import Throttle
+from headrace.engine.call import Call, Place
 from headrace.engine.executors import Executor, LoopExecutor, LostResult
-from headrace.engine.handler import Handler
+from headrace.engine.routing import Routes
 from headrace.engine.threads import ThreadExecutor
 from headrace.telemetry import metrics
 
@@ -22,6 +24,7 @@ log = logging.getLogger("headrace")
 Stage = Callable[[Attempt], Attempt]
 """Wraps an attempt, as tracing, the pause and a job's lease do."""
 KeepSlot = Callable[[Message, asyncio.Future[Any], Outcome | None], None]
+_Execute = Callable[[Message], Awaitable[object]]
 
 _LONGEST_WAIT = 365 * 86_400  # a producer's wrong timestamp would otherwise swamp the queue's mean wait
 
@@ -35,14 +38,19 @@ class Pipeline:
     def __init__(
         self,
         queue: str,
-        handler: Handler,
+        routes: Routes,
         settings: QueueConfig,
         concurrency: int,
         stages: Iterable[Stage] = (),
     ) -> None:
         self._queue = queue
         self._delays = settings.retry_delays
-        self._executor = _executor_for(handler, settings, concurrency)
+        self._executors = {
+            place: _executor_kind(place)(calls, settings, concurrency)
+            for place in get_args(Place)
+            if (calls := [call for call in routes.calls if call.place == place])
+        }
+        self._execute = self._routed(routes)
         self._handler_seconds = metrics.HANDLER_SECONDS.labels(queue)
         self._wait_seconds = metrics.WAIT_SECONDS.labels(queue)
         self._failures = {reason: metrics.FAILURES.labels(queue, reason) for reason in metrics.REASONS}
@@ -58,21 +66,33 @@ class Pipeline:
         def on_overrun(message: Message, work: asyncio.Future[Any], failure: Failure | None) -> None:
             keep_slot(message, work, self._failed(message, failure) if failure else None)
 
-        await self._executor.start(on_overrun)
+        for executor in self._executors.values():
+            await executor.start(on_overrun)
 
     def interrupt(self, message: Message) -> None:
         """End this message's handler early, if that can be done. Its attempt then fails for good."""
-        if self._executor.interrupt(message):
+        if any(executor.interrupt(message) for executor in self._executors.values()):
             self._interrupted.add(message)
 
     def close(self) -> None:
-        self._executor.close()
+        for executor in self._executors.values():
+            executor.close()
+
+    def _routed(self, routes: Routes) -> _Execute:
+        by_call = {call: self._executing(call) for call in routes.calls}
+        if len(by_call) == 1:
+            return by_call[routes.fallback]
+        return lambda message: by_call[routes.pick(message)](message)
+
+    def _executing(self, call: Call) -> _Execute:
+        execute = partial(self._executors[call.place].call, call)
+        return partial(call.around, execute) if call.has_outer_layers else execute
 
     async def _call_handler(self, message: Message) -> Outcome:
         if (since := envelope_of(message).enqueued_at()) and (waited := time.time() - since) < _LONGEST_WAIT:
             self._wait_seconds.observe(max(0.0, waited))
         started = time.perf_counter()
-        result = await self._executor.call(message)
+        result = await self._execute(message)
         self._handler_seconds.observe(time.perf_counter() - started)
         if result is None:
             return ACK
@@ -92,11 +112,9 @@ class Pipeline:
         return decide(failure, message.attempt, self._delays, random.random())
 
 
-def _executor_for(handler: Handler, settings: QueueConfig, concurrency: int) -> Executor:
-    if handler.is_async:
-        return LoopExecutor(handler, settings, concurrency)
-    if settings.workload != "cpu":
-        return ThreadExecutor(handler, settings, concurrency)
+def _executor_kind(place: Place) -> type[Executor]:
+    if place != "process":
+        return LoopExecutor if place == "loop" else ThreadExecutor
     from headrace.engine.pool import ProcessExecutor
 
-    return ProcessExecutor(handler, settings, concurrency)
+    return ProcessExecutor

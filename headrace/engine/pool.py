@@ -11,7 +11,8 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
@@ -24,8 +25,8 @@ from headrace.core.message import Message
 from headrace.core.outcomes import Failure
 from headrace.core.units import format_size
 from headrace.engine import pool_process
-from headrace.engine.executors import Executor, OnOverrun
-from headrace.engine.handler import Handler
+from headrace.engine.call import Call
+from headrace.engine.executors import CLEANUP_SECONDS, Executor, OnOverrun
 
 log = logging.getLogger("headrace")
 
@@ -38,63 +39,80 @@ _EXIT_SECONDS = 2
 class ProcessExecutor(Executor):
     """Keeps `concurrency` processes, and replaces one that dies, times out or has reached its limits."""
 
-    def __init__(self, handler: Handler, settings: QueueConfig, concurrency: int) -> None:
-        super().__init__(handler, settings, concurrency)
+    def __init__(self, calls: Sequence[Call], settings: QueueConfig, concurrency: int) -> None:
+        super().__init__(calls, settings, concurrency)
+        self._calls = calls
+        self._name = calls[0].name
+        self._running: dict[Message, _Child] = {}
         self._children: list[_Child] = []
-        self._calls: dict[Message, _Child] = {}
         self._idle: asyncio.Queue[_Child] = asyncio.Queue()
         self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="headrace-pool")
 
     async def start(self, on_overrun: OnOverrun) -> None:
         await super().start(on_overrun)
         try:
-            pickled = pickle.dumps(self._handler)
+            pickled = pickle.dumps(self._calls)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ConfigError(
-                f"Handler {self._handler.name} runs in a process pool, so it must be a function at the "
-                f"top level of a module: {error}"
+                f"Handler {self._name} runs in a process pool, so it must be a function at the top level "
+                f"of a module, as must its providers, its decode and its plain middleware: {error}"
             ) from None
         self._children = [_Child(pickled) for _ in range(self._concurrency)]
         for child in self._children:
             self._idle.put_nowait(child)
         if not all(await asyncio.gather(*(self._in_thread(child.revive) for child in self._children))):
-            raise ConfigError(f"A pool process could not import handler {self._handler.name}; see its error.")
+            raise ConfigError(f"A pool process could not set up handler {self._name}; see its error.")
 
-    async def call(self, message: Message) -> object:
+    async def call(self, call: Call, message: Message) -> object:
         child = await self._idle.get()
         try:
-            return await self._call_in(child, message)
+            return await self._call_in(child, call, message)
         finally:
             if not self._closed and (why := self._reason_to_replace(child)):
-                log.info("Replacing a pool process of handler %s, which %s", self._handler.name, why)
+                log.info("Replacing a pool process of handler %s, which %s", self._name, why)
                 self._in_thread(child.replace).add_done_callback(lambda _: self._idle.put_nowait(child))
             else:
                 self._idle.put_nowait(child)
 
     def interrupt(self, message: Message) -> bool:
-        if child := self._calls.get(message):
+        if child := self._running.get(message):
             child.kill()
         return child is not None
 
     def close(self) -> None:
+        """Processes that are idle get a moment to close what their providers have opened."""
         super().close()
+        if any(call.has_shared_layers for call in self._calls):
+            leaving = [self._idle.get_nowait() for _ in range(self._idle.qsize())]
+            deadline = time.monotonic() + _EXIT_SECONDS
+            for child in leaving:
+                child.dismiss()
+            for child in leaving:
+                child.wait_for_exit(deadline - time.monotonic())
         for child in self._children:
             child.retire()
         self._threads.shutdown(wait=False)
 
-    async def _call_in(self, child: "_Child", message: Message) -> object:
+    async def _call_in(self, child: "_Child", call: Call, message: Message) -> object:
         if not child.is_alive and not await self._in_thread(child.revive):
             return Failure("crash", "the pool process could not be started")
-        answer = self._in_thread(lambda: child.call(message))
-        self._calls[message] = child
+        answer = self._in_thread(lambda: child.call(self._calls.index(call), message))
+        self._running[message] = child
+        is_late = True
         try:
             await asyncio.wait([answer], timeout=self._settings.timeout)
+            if (is_late := not answer.done()) and call.has_layers:
+                child.time_out()
+                await asyncio.wait([answer], timeout=CLEANUP_SECONDS)
         finally:
-            del self._calls[message]
-            if is_late := not answer.done():
+            del self._running[message]
+            has_answered = answer.done()
+            if is_late:
                 child.kill()
         result = await answer  # at once after a kill, which ends the thread's wait
-        return self._timed_out if is_late else result
+        if is_late and has_answered:
+            await self._in_thread(lambda: child.wait_for_exit(_EXIT_SECONDS))
+        return result if has_answered else self._timed_out
 
     def _reason_to_replace(self, child: "_Child") -> str | None:
         messages, memory = self._settings.max_process_messages, self._settings.max_process_memory
@@ -111,9 +129,9 @@ class ProcessExecutor(Executor):
 class _Child:
     """The worker's end of one pool process. `revive`, `call` and `replace` block."""
 
-    def __init__(self, pickled_handler: bytes) -> None:
+    def __init__(self, pickled_calls: bytes) -> None:
         self.calls = 0
-        self._pickled_handler = pickled_handler
+        self._pickled_calls = pickled_calls
         self._process: multiprocessing.process.BaseProcess | None = None
         self._ending = threading.Lock()  # so that no signal goes to an id that was freed meanwhile
         self._retired = False
@@ -135,7 +153,7 @@ class _Child:
             return False
         context = multiprocessing.get_context("spawn")  # a fork would copy the loop and its sockets
         self._pipe, theirs = context.Pipe()
-        arguments = (theirs, self._pickled_handler, *pool_process.log_settings())
+        arguments = (theirs, self._pickled_calls, *pool_process.log_settings())
         process = context.Process(target=pool_process.serve, args=arguments)
         with theirs:
             process.start()
@@ -146,10 +164,10 @@ class _Child:
         self._reap()
         return False
 
-    def call(self, message: Message) -> object:
+    def call(self, position: int, message: Message) -> object:
         self.calls += 1
         try:
-            self._pipe.send((self.calls, message))
+            self._pipe.send((self.calls, position, message))
             answer = self._pipe.recv_bytes()
         except (EOFError, OSError):
             return Failure("crash", f"the pool process died with exit code {self._reap(wait=True)}")
@@ -158,6 +176,21 @@ class _Child:
             self._reap()
             return Failure("crash", "the pool process answered for another message, so it was replaced")
         return result
+
+    def time_out(self) -> None:
+        """Interrupt the handler, so that its middleware and providers see the timeout."""
+        with self._ending, suppress(OSError):
+            if self._process and self._process.pid and self.is_alive:
+                os.kill(self._process.pid, pool_process.TIMEOUT_SIGNAL)
+
+    def dismiss(self) -> None:
+        """Tell an idle process to exit."""
+        if self._process:
+            self._pipe.close()
+
+    def wait_for_exit(self, seconds: float) -> None:
+        if process := self._process:
+            process.join(max(0.0, seconds))
 
     def replace(self) -> None:
         """Let the process exit by itself, so that its exit handlers run, and start another."""

@@ -1,5 +1,6 @@
 """What runs inside a pool process, and the form of its answers."""
 
+import asyncio
 import logging
 import multiprocessing
 import os
@@ -7,14 +8,22 @@ import pickle
 import signal
 import sys
 import threading
-from contextlib import suppress
+import traceback
+from contextlib import AsyncExitStack, suppress
+from functools import cache
 from multiprocessing.connection import Connection
+from types import FrameType
 
 from headrace.core import forks
+from headrace.core.outcomes import Failure
+from headrace.engine.call import Call
 from headrace.engine.django_support import import_application
 from headrace.engine.executors import LostResult, call_plain
-from headrace.engine.failures import describe
-from headrace.engine.handler import Handler
+from headrace.engine.failures import HandlerTimeout, Interrupted, describe
+from headrace.engine.portable import portable
+from headrace.engine.steps import run_here, run_steps
+
+TIMEOUT_SIGNAL = signal.SIGUSR2
 
 _NUMBER_BYTES = 8
 
@@ -28,7 +37,7 @@ def log_settings() -> tuple[int, logging.Formatter | None]:
     return root.level, next(ours, None)
 
 
-def serve(pipe: Connection, pickled_handler: bytes, level: int, formatter: logging.Formatter | None) -> None:
+def serve(pipe: Connection, pickled_calls: bytes, level: int, formatter: logging.Formatter | None) -> None:
     """Answer each message on the pipe, under the number that it came with, until the pipe closes."""
     os.setsid()  # so that one signal ends this process and all that a handler starts
     if formatter:
@@ -40,18 +49,59 @@ def serve(pipe: Connection, pickled_handler: bytes, level: int, formatter: loggi
     os.set_inheritable(pipe.fileno(), False)
     os.register_at_fork(after_in_child=pipe.close)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    handler: Handler = import_application(lambda: pickle.loads(pickled_handler))
-    pipe.send(True)
+    calls: list[Call] = import_application(lambda: pickle.loads(pickled_calls))
+    stack = AsyncExitStack()
+    try:
+        for call in calls:
+            call.open_in_pool(stack, _own_loop)
+        pipe.send(True)
+        _answer_calls(pipe, calls)
+    finally:
+        run_here(stack.aclose())
+        _flush()
+
+
+def _answer_calls(pipe: Connection, calls: list[Call]) -> None:
+    timeout = _Timeout(calls)
     while True:
         try:
-            number, message = pipe.recv()
+            number, position, message = pipe.recv()
         except EOFError:
             return
-        result = call_plain(handler, message)
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            with suppress(OSError, ValueError):
-                stream.flush()  # the process may end by a kill
+        result = call_plain(calls[position], message, timeout.overdue)
+        _flush()  # the process may end by a kill
         pipe.send_bytes(number.to_bytes(_NUMBER_BYTES) + _pickled(result))
+
+
+class _Timeout:
+    """Hears the worker's signal that the call has run out of time. The process is replaced afterwards."""
+
+    def __init__(self, calls: list[Call]) -> None:
+        self._seconds = calls[0].timeout
+        self._is_over = False
+        if any(call.has_layers for call in calls):
+            signal.signal(TIMEOUT_SIGNAL, self._interrupt)
+
+    def overdue(self) -> HandlerTimeout | None:
+        return HandlerTimeout.after(self._seconds) if self._is_over else None
+
+    def _interrupt(self, _number: int, frame: FrameType | None) -> None:
+        self._is_over = True
+        if any(each.f_code is run_steps.__code__ for each, _ in traceback.walk_stack(frame)):
+            raise Interrupted
+
+
+@cache
+def _own_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="headrace-providers", daemon=True).start()
+    return loop
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError, ValueError):
+            stream.flush()
 
 
 def read_answer(answer: bytes) -> tuple[int, object]:
@@ -65,7 +115,7 @@ def read_answer(answer: bytes) -> tuple[int, object]:
 
 def _pickled(result: object) -> bytes:
     try:
-        return pickle.dumps(result)
+        return pickle.dumps(portable(result) if isinstance(result, Failure) else result)
     except BaseException as error:
         return pickle.dumps(LostResult(f"Its result cannot be pickled, and was dropped: {describe(error)}"))
 

@@ -9,14 +9,17 @@ import contextvars
 import logging
 import threading
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
 from headrace.config.queue import QueueConfig
 from headrace.core.message import Message, label
 from headrace.core.timing import Deadlines
-from headrace.engine.executors import Executor, call_plain
-from headrace.engine.handler import Handler
+from headrace.engine.call import Call
+from headrace.engine.executors import CLEANUP_SECONDS, Executor, call_plain
+from headrace.engine.failures import HandlerTimeout
 
 log = logging.getLogger("headrace")
 
@@ -24,28 +27,33 @@ _Answer = asyncio.Future[object]
 
 
 class ThreadExecutor(Executor):
-    """Starts threads as they are needed. A thread cannot be stopped, so one that times out overruns."""
+    """Starts threads as they are needed. A thread cannot be stopped, so one that times out overruns.
 
-    def __init__(self, handler: Handler, settings: QueueConfig, concurrency: int) -> None:
-        super().__init__(handler, settings, concurrency)
+    If it has middleware or providers, it first gets a moment in which to return, so that they can decide.
+    """
+
+    def __init__(self, calls: Sequence[Call], settings: QueueConfig, concurrency: int) -> None:
+        super().__init__(calls, settings, concurrency)
+        self._name = calls[0].name
         self._threads = 0
-        self._calls: dict[_Answer, Message] = {}
+        self._calls: dict[_Answer, tuple[Call, Message]] = {}
         self._overruns: dict[_Answer, asyncio.Future[None]] = {}
         self._deadlines: Deadlines[_Answer] = Deadlines(settings.timeout, self._time_out)
-        # Only these three are shared with the threads.
-        self._requests: SimpleQueue[tuple[_Answer, contextvars.Context, Message] | None] = SimpleQueue()
+        # Only these four are shared with the threads.
+        self._late: set[_Answer] = set()
+        self._requests: SimpleQueue[tuple[_Answer, contextvars.Context, Call, Message] | None] = SimpleQueue()
         self._results: deque[tuple[_Answer, object]] = deque()
         self._is_waking = False
 
-    async def call(self, message: Message) -> object:
+    async def call(self, call: Call, message: Message) -> object:
         if len(self._calls) == self._threads:
-            name = f"{self._handler.name}_{self._threads}"
+            name = f"{self._name}_{self._threads}"
             threading.Thread(target=self._work, name=name, daemon=True).start()
             self._threads += 1
         answer = self._loop.create_future()
-        self._calls[answer] = message
+        self._calls[answer] = call, message
         self._deadlines.add(answer)
-        self._requests.put((answer, contextvars.copy_context(), message))
+        self._requests.put((answer, contextvars.copy_context(), call, message))
         return await answer
 
     def close(self) -> None:
@@ -56,32 +64,48 @@ class ThreadExecutor(Executor):
 
     def _work(self) -> None:
         while (request := self._requests.get()) and not self._closed:
-            answer, context, message = request
-            self._results.append((answer, context.run(call_plain, self._handler, message)))
-            del request, answer, context, message  # or an idle thread would keep its last body in memory
+            self._results.append(self._answer(*request))
+            del request  # or an idle thread would keep its last body in memory
             if not self._is_waking:
                 self._is_waking = True
                 with suppress(RuntimeError):  # the loop has closed
                     self._loop.call_soon_threadsafe(self._collect)
+
+    def _answer(
+        self, answer: _Answer, context: contextvars.Context, call: Call, message: Message
+    ) -> tuple[_Answer, object]:
+        return answer, context.run(call_plain, call, message, partial(self._overdue, answer))
+
+    def _overdue(self, answer: _Answer) -> HandlerTimeout | None:
+        """The message runs again elsewhere, so a thread that ends late must roll back and not commit."""
+        return HandlerTimeout(self._timed_out.error) if answer in self._late or self._closed else None
 
     def _collect(self) -> None:
         self._is_waking = False  # first, so that a result which comes after the last one here wakes us again
         while self._results:
             answer, result = self._results.popleft()
             del self._calls[answer]
-            if self._deadlines.discard(answer):
-                if not answer.done():
-                    answer.set_result(result)
+            if not self._deadlines.discard(answer):
+                self._late.discard(answer)
+            if not answer.done():
+                answer.set_result(result)
             elif (overrun := self._overruns.pop(answer, None)) and not overrun.done():
                 overrun.set_result(None)
 
     def _time_out(self, answer: _Answer) -> None:
+        self._late.add(answer)
+        if self._calls[answer][0].has_layers:
+            self._loop.call_later(CLEANUP_SECONDS, self._give_up, answer)
+        else:
+            self._give_up(answer)
+
+    def _give_up(self, answer: _Answer) -> None:
         if answer.done():
             return
-        message = self._calls[answer]
+        call, message = self._calls[answer]
         log.warning(
             "Handler %s timed out on message %s, but its thread goes on and keeps its slot",
-            *(self._handler.name, label(message)),
+            *(call.name, label(message)),
         )
         self._overruns[answer] = overrun = self._loop.create_future()
         self._on_overrun(message, overrun, None)

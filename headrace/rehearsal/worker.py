@@ -23,7 +23,6 @@ queue, journal = synthetic.assignment()
 timings = Journal(standby.timings_folder())
 target = os.environ.get(standby.TARGET_VARIABLE)
 users = application_of(load_worker(target)) if target else None
-handler = users.handler_of(os.environ[standby.QUEUE_VARIABLE]) if users else None
 
 
 async def stand_by() -> None:
@@ -58,21 +57,16 @@ async def call_synthetic(job: synthetic.Job, message: Message) -> None:
         await synthetic.perform(job, message.attempt, journal)
 
 
-async def call_async(message: Message) -> None:
-    assert handler
+def observed(message: Message) -> Iterator[None]:
     with journaled(message), timed():
-        await handler.call(message)
+        yield
 
 
-def call_plain(message: Message) -> object:
-    assert handler
-    with journaled(message), timed():
-        return handler.call(message)
-
-
-worker = Worker(lifespan=users.open_lifespan if users else None)
-application_of(worker).gate = stand_by
-if handler:
-    worker.handler(queue, permanent=handler.permanent)(call_async if handler.is_async else call_plain)
+worker = Worker()
+application = application_of(worker)
+application.gate = stand_by
+if users:
+    application.include(users, {os.environ[standby.QUEUE_VARIABLE]: queue})
+    application.integrations.append(lambda _queue, _handler: observed)
 else:
     worker.handler(queue)(call_synthetic)

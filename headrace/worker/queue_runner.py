@@ -13,11 +13,11 @@ from headrace.config import Config
 from headrace.config.topology import topology
 from headrace.consumer.source import Links, RabbitSource
 from headrace.core.message import Message
-from headrace.engine.handler import Handler
 from headrace.engine.isolation import IsolationLock
 from headrace.engine.pause import pause_on_failures
 from headrace.engine.pipeline import Pipeline, Stage
 from headrace.engine.rate_limit import FleetLimit, Limit, ProcessLimit
+from headrace.engine.routing import Routes
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.source import Source
 from headrace.telemetry import metrics
@@ -54,13 +54,13 @@ class Drained:
 class QueueRunner:
     """Call `prepare`, start `source`, and end with `drain` or `abandon`."""
 
-    def __init__(self, queue: str, handler: Handler, sizing: Sizing, shared: Shared) -> None:
+    def __init__(self, queue: str, routes: Routes, sizing: Sizing, shared: Shared) -> None:
         self.queue = queue
         self.settings = settings = shared.config.queue(queue)
         self._sizing = sizing
         self._shared = shared
         concurrency = sizing.prefetch.concurrency
-        self._pipeline = Pipeline(queue, handler, settings, concurrency, self._stages())
+        self._pipeline = Pipeline(queue, routes, settings, concurrency, self._stages())
         self.scheduler = Scheduler(
             queue,
             self._pipeline.attempt,

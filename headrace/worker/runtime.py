@@ -18,6 +18,7 @@ from headrace.telemetry.endpoints import serve_endpoints
 from headrace.telemetry.outage import Outage
 from headrace.telemetry.watchdog import Watchdog
 from headrace.worker.application import Application
+from headrace.worker.assembly import Assembly
 from headrace.worker.health import Health
 from headrace.worker.queue_runner import QueueRunner, Shared
 from headrace.worker.reporting import Reporter
@@ -32,12 +33,13 @@ class Runtime:
     def __init__(self, application: Application, config: Config, queues: Iterable[str] = ()) -> None:
         self.runners: list[QueueRunner] = []
         self._application = application
-        self._handlers = handlers = application.select(queues, config)
+        self._assembly = Assembly(application, config, application.select(queues, config))
+        self._handlers = handlers = self._assembly.routes
         self._config = config
         self._pod = pod_resources(config, handlers)
         self._sizings = size_queues(config, handlers, self._pod)
         self.drain_seconds = max(sizing.drain_seconds for sizing in self._sizings.values())
-        self._watchdog = Watchdog((each.name, each.function) for each in handlers.values())
+        self._watchdog = Watchdog((each.name, each.handler.function) for each in self._assembly.calls)
         self._outage = Outage()
         self.health = Health(self._watchdog, self._outage)
 
@@ -60,7 +62,7 @@ class Runtime:
         stack.enter_context(self._watchdog.watching())
         probes = {"/healthz": self.health.is_live, "/readyz": self.health.is_ready}
         stack.enter_context(serve_endpoints(config.metrics, probes))
-        await stack.enter_async_context(self._application.open_lifespan())
+        await self._assembly.open(stack)
         jobs = await open_jobs(config, self._handlers, self._outage, stack)
         redis = None
         if config.redis.url and any(config.queue(queue).fleet_rate_limit for queue in self._handlers):
@@ -68,8 +70,8 @@ class Runtime:
             stack.push_async_callback(redis.aclose)
         links = await stack.enter_async_context(open_links(config))
         shared = Shared(config, links, redis, jobs, self._outage, IsolationLock())
-        for queue, handler in self._handlers.items():
-            runner = QueueRunner(queue, handler, self._sizings[queue], shared)
+        for queue, routes in self._handlers.items():
+            runner = QueueRunner(queue, routes, self._sizings[queue], shared)
             stack.callback(runner.abandon)
             await runner.prepare()
             self.runners.append(runner)
@@ -117,5 +119,6 @@ class Runtime:
             )
             for warning in computed.warnings:
                 log.warning("%s: %s", queue, warning)
-            if self._config.queue(queue).workload == "cpu" and self._handlers[queue].is_async:
+            is_async = any(call.place == "loop" for call in self._handlers[queue].calls)
+            if self._config.queue(queue).workload == "cpu" and is_async:
                 log.warning("%s: an async handler uses one core; a plain def gets a process pool", queue)

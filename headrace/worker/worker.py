@@ -1,15 +1,26 @@
 """`Worker`: the handlers of one application."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, TypeVar, get_args, overload
 
 from headrace.config import Config
+from headrace.config.bus import check_pattern
 from headrace.config.fields import check_queue_name
 from headrace.core.errors import ConfigError
-from headrace.engine.handler import Handler
+from headrace.engine.handler import Handler, Layer, Scope
 from headrace.worker.application import Application, Lifespan
 
 F = TypeVar("F", bound=Callable[..., Any])
+_Middleware = Callable[
+    ...,
+    Iterator[object]
+    | AsyncIterator[object]
+    | AbstractContextManager[object]
+    | AbstractAsyncContextManager[object],
+]
+M = TypeVar("M", bound=_Middleware)
+_Permanent = type[BaseException] | Iterable[type[BaseException]]
 
 
 class Worker:
@@ -22,21 +33,56 @@ class Worker:
         self._application = Application(self, lifespan)
 
     def handler(
-        self, queue: str, *, permanent: type[BaseException] | Iterable[type[BaseException]] = ()
+        self,
+        queue: str,
+        *,
+        permanent: _Permanent = (),
+        type: str | None = None,
+        decode: Callable[[bytes], object] | None = None,
+        around: _Middleware | Iterable[_Middleware] = (),
     ) -> Callable[[F], F]:
-        """Make a function the handler of `queue`. An exception of a `permanent` type is not retried."""
-        if not isinstance(queue, str):
-            raise ConfigError('A handler needs its queue\'s name: @worker.handler("orders").')
-        check_queue_name(queue)
-        kinds = (permanent,) if isinstance(permanent, type) else tuple(permanent)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-            raise ConfigError(f"permanent takes exception classes, not {permanent!r}.")
+        """Make a function the handler of `queue`, or of its messages that fit the pattern `type`.
+
+        An exception of a `permanent` type is not retried. `decode` reads a body that is not JSON, and
+        `around` is middleware for this handler alone.
+        """
+        if type is not None:
+            try:
+                check_pattern(type)
+            except ConfigError as error:
+                raise ConfigError(f"A handler's type {error}") from None
+        return self._registering(queue, permanent, decode, around, type=type)
+
+    def around(self, middleware: M) -> M:
+        """Run a generator around every handler. The handler's exception is raised at its `yield`."""
+        self._application.middleware.append(Layer(middleware, "Middleware"))
+        return middleware
+
+    @overload
+    def provide(self, provider: F, /, *, scope: Scope = "message") -> F: ...
+
+    @overload
+    def provide(self, /, *, scope: Scope = "message") -> Callable[[F], F]: ...
+
+    def provide(self, provider: F | None = None, /, *, scope: Scope = "message") -> F | Callable[[F], F]:
+        """Give what a function returns or yields to each parameter that is annotated with that type.
+
+        It runs once for each message and ends before the ack, or with `scope="worker"` once in all.
+        """
+        if scope not in get_args(Scope):
+            raise ConfigError(f'A provider\'s scope is "message" or "worker", not {scope!r}.')
 
         def register(function: F) -> F:
-            self._application.add(queue, Handler(function, kinds))
+            self._application.providers.append(Layer(function, "Provider", scope))
             return function
 
-        return register
+        return register if provider is None else register(provider)
+
+    def include(self, other: "Worker") -> None:
+        """Take on another worker's handlers, providers and lifespan. Its middleware wraps only its own."""
+        if not isinstance(other, Worker):
+            raise ConfigError(f"include takes a Worker, as in worker.include(billing.worker), not {other!r}.")
+        self._application.include(application_of(other))
 
     async def run(self, config: Config | None = None, *, queues: Iterable[str] = ()) -> None:
         """Consume `queues`, or all that have a handler, until cancelled.
@@ -46,6 +92,32 @@ class Worker:
         from headrace.worker.runtime import Runtime
 
         await Runtime(self._application, config or Config.load(), queues).run()
+
+    def _registering(
+        self,
+        queue: str,
+        permanent: _Permanent,
+        decode: Callable[[bytes], object] | None,
+        around: _Middleware | Iterable[_Middleware],
+        **options: Any,
+    ) -> Callable[[F], F]:
+        if not isinstance(queue, str):
+            raise ConfigError('A handler needs its queue\'s name: @worker.handler("orders").')
+        check_queue_name(queue)
+        kinds = (permanent,) if isinstance(permanent, type) else tuple(permanent)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise ConfigError(f"permanent takes exception classes, not {permanent!r}.")
+        if decode is not None and not callable(decode):
+            raise ConfigError(f"decode takes a function of bytes, such as msgpack.unpackb, not {decode!r}.")
+        layers = tuple(
+            Layer(each, "Middleware") for each in (around if isinstance(around, Iterable) else [around])
+        )
+
+        def register(function: F) -> F:
+            self._application.add(queue, Handler(function, kinds, decode=decode, around=layers, **options))
+            return function
+
+        return register
 
 
 def application_of(worker: Worker) -> Application:

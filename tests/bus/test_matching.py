@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from headrace import Config, ConfigError
 from headrace.bus.matching import Matcher
-from headrace.bus.patterns import Patterns, members
+from headrace.core.patterns import Patterns, members
 from tests.bus.reference import rule
 from tests.support.running import other_client
 

@@ -170,15 +170,11 @@ def test_a_handler_that_cannot_work_is_refused_when_it_is_registered():
     def generator():
         yield
 
-    def unreadable(lock: threading.Event):
-        pass
-
     worker = Worker()
     worker.handler("taken")(lambda: None)
     for queue, function, says in [
         ("q", lambda a, b: None, "several body parameters"),
         ("q", generator, "is a generator"),
-        ("q", unreadable, "cannot read JSON"),
         ("taken", lambda: None, "already has the handler"),
         ("amq.q", lambda: None, "reserves the prefix"),
         (generator, None, "needs its queue's name"),

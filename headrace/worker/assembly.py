@@ -1,0 +1,120 @@
+"""Joining each handler of an application to its middleware and providers, for one run."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, closing
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+from headrace.config import Config
+from headrace.core.errors import ConfigError
+from headrace.engine.call import Call
+from headrace.engine.handler import Layer
+from headrace.engine.routing import Routes, refusing_others
+from headrace.engine.signatures import Function, Values, name_of, type_name
+from headrace.engine.wiring import Providers
+from headrace.publisher import Publisher, SyncPublisher
+from headrace.worker.application import Application, Registered
+
+
+class Assembly:
+    """Making one finds every mistake in the handlers of `queues`. Await `open` before the first message.
+
+    A test gives `overrides`, which are values by their type, and `outermost` middleware of its own.
+    """
+
+    def __init__(
+        self,
+        application: Application,
+        config: Config,
+        queues: Iterable[str],
+        *,
+        overrides: Mapping[Any, object] | None = None,
+        outermost: Sequence[Function] = (),
+    ) -> None:
+        self.config = config
+        self._application = application
+        self._outermost = outermost
+        self._shared: Values = {}
+        self._overrides = [
+            (hint, Layer(partial(_given, value), "Provider", "worker"))
+            for hint, value in (overrides or {}).items()
+        ]
+        self._provided = {each: _typed(each.providers) for each in application.tree()}
+        self._publisher = Layer(partial(_publisher, config), "Provider", "worker")
+        self._built_in = _typed(
+            [self._publisher, Layer(partial(_sync_publisher, config), "Provider", "worker")]
+        )
+        self.routes = {queue: self._routes(queue) for queue in queues}
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for routes in self.routes.values() for call in routes.calls]
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        """Enter the lifespans, and then the providers with scope="worker", which may use what they open."""
+        await self._application.open_lifespans(stack)
+        for call in self.calls:
+            await call.open(stack)
+
+    def _routes(self, queue: str) -> Routes:
+        registered, field = self._application.handlers_of(queue), self.config.bus.type_field
+        if all(each.handler.type for each in registered):
+            fallback = refusing_others(queue, [each.handler for each in registered], field)
+            registered.append(Registered(queue, fallback, (self._application,)))
+        return Routes(queue, [self._call(each) for each in registered], field)
+
+    def _call(self, registered: Registered) -> Call:
+        queue, handler, owners = registered.queue, registered.handler, registered.owners
+        integrated = [make(queue, handler) for each in self._application.tree() for make in each.integrations]
+        middleware = [
+            *(Layer(each, "Middleware") for each in (*self._outermost, *integrated) if each),
+            *(layer for owner in owners for layer in owner.middleware),
+            *handler.around,
+        ]
+        call = Call(handler, middleware, self._providers(owners), self.config.queue(queue), self._shared)
+        if not handler.is_async and self._publisher in call.arguments.providers:
+            raise ConfigError(
+                f"Handler {handler.name} is a plain def, so it cannot await a Publisher. "
+                "Ask for a SyncPublisher."
+            )
+        return call
+
+    def _providers(self, owners: Sequence[Application]) -> Providers:
+        """The handler's own worker comes first, then those that include it, then the rest, then our own."""
+        near = [each for owner in reversed(owners) for each in self._provided[owner]]
+        far = [each for other, typed in self._provided.items() if other not in owners for each in typed]
+        ambiguous = {
+            first: second
+            for (hint, first), (same, second) in combinations(far, 2)
+            if hint == same and first.function is not second.function
+        }
+        return Providers([*self._overrides, *near, *far, *self._built_in], ambiguous)
+
+
+def _typed(providers: Iterable[Layer]) -> list[tuple[Any, Layer]]:
+    typed = [(provider.provided_type(), provider) for provider in providers]
+    for (hint, first), (same, second) in combinations(typed, 2):
+        if hint == same:
+            raise ConfigError(
+                f"{first} and {name_of(second.function)} both give {type_name(hint)}. "
+                "Remove one, or tell them apart with NewType or Annotated."
+            )
+    return typed
+
+
+def _given(value: object) -> object:
+    return value
+
+
+async def _publisher(config: Config) -> AsyncIterator[Publisher]:
+    publisher = Publisher(config)  # not `async with`, which would connect before it is needed
+    try:
+        yield publisher
+    finally:
+        await publisher.close()
+
+
+def _sync_publisher(config: Config) -> Iterator[SyncPublisher]:
+    with closing(SyncPublisher(config)) as publisher:
+        yield publisher

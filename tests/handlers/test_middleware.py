@@ -1,0 +1,219 @@
+"""`around` and `provide`, wherever the handler runs."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import pytest
+from pydantic import BaseModel
+
+from headrace import Config, ConfigError, Message, Publisher, SyncPublisher, Worker
+from headrace.engine import threads
+from headrace.testing import deliver
+from tests.handlers import pooled
+from tests.handlers.pooled import Engine, Session, notes
+from tests.support.running import fill, running, take
+from tests.support.waiting import until
+
+slow = pytest.mark.slow
+PLACES = ["loop", "thread", pytest.param("process", marks=slow)]
+
+
+class Order(BaseModel):
+    id: int
+
+
+@pytest.fixture(autouse=True)
+def journal(tmp_path, monkeypatch):
+    monkeypatch.setenv("JOURNAL", str(tmp_path / "notes"))
+
+
+def send(worker, body=b"{}", **settings):
+    return deliver(worker, "q", body, config=Config(queues={"q": settings}))
+
+
+@pytest.fixture(params=["plain", "async"])
+def shop(request, place):
+    worker, is_plain = Worker(), request.param == "plain"
+    worker.handler("q")(pooled.act_async if place == "loop" else pooled.act)
+    worker.around(pooled.plain_middleware if is_plain else pooled.async_middleware)
+    worker.provide(pooled.session if is_plain else pooled.async_session)
+    worker.provide(scope="worker")(pooled.engine)
+    return lambda body, **settings: send(
+        worker, body, workload="cpu" if place == "process" else "io", **settings
+    )
+
+
+@pytest.mark.parametrize("place", PLACES)
+class TestInEveryPlace:
+    def test_providers_end_inside_the_middleware(self, shop, place):
+        assert (shop({}).value == os.getpid()) == (place != "process")
+        assert notes() == ["engine opens", "before 1", "handler", "commit", "after", "engine closes"]
+
+    def test_a_failed_commit_is_a_retry(self, shop):
+        result = shop({"commit": False})
+        assert (result.outcome, result.error) == ("retry", "OSError: the commit failed")
+        assert "saw OSError" in notes()
+
+    def test_middleware_turns_the_real_exception_into_a_reject(self, shop):
+        result = shop({"decline": True})
+        assert (result.outcome, result.error) == ("dead_letter", "declined with 402")
+        assert notes()[3:5] == ["rollback Declined", "saw Declined"]
+
+    def test_middleware_sees_a_bad_body_and_no_provider_runs(self, shop):
+        assert shop(b"{").reason == "invalid"
+        assert notes()[1:-1] == ["before 1", "saw InvalidBody"]
+
+    def test_a_timeout_rolls_back_and_can_become_a_retry(self, shop, place):
+        result = shop(
+            {"sleep": 0.3 if place == "thread" else 600}, timeout="1s" if place == "process" else "150ms"
+        )
+        assert (result.reason, result.error, result.delay) == ("retry", "too slow", 60)
+        assert {"rollback HandlerTimeout", "saw HandlerTimeout"} <= {*notes()} and "commit" not in notes()
+
+
+def test_async_middleware_sees_a_pool_process_die():
+    worker = Worker()
+    worker.handler("q", around=pooled.async_middleware)(pooled.act)
+    worker.provide(pooled.session)
+    worker.provide(Engine)
+    assert send(worker, {"exit": True}, workload="cpu").reason == "crash"
+    assert notes()[-1] == "saw ChildProcessError"
+
+
+def test_a_thread_that_returns_long_after_its_timeout_rolls_back(monkeypatch):
+    monkeypatch.setattr(threads, "CLEANUP_SECONDS", 0.01)
+    worker, release, started = Worker(), threading.Event(), threading.Event()
+    worker.provide(pooled.session)
+    worker.provide(Engine)
+
+    @worker.handler("q", around=pooled.async_middleware)
+    def hangs(db: Session):
+        started.set()
+        release.wait()
+
+    assert send(worker, timeout="300ms").error == "too slow" and started.is_set()
+    release.set()
+    until(lambda: notes()[-1] == "rollback HandlerTimeout")
+
+
+def test_plain_layers_run_in_the_handlers_thread_and_a_value_is_made_once_a_message():
+    worker, seen = Worker(), []
+
+    @worker.provide
+    @contextmanager
+    def session(message: Message) -> Iterator[Session]:
+        seen.append(threading.get_ident())
+        yield Session()
+        seen.append(threading.get_ident())
+
+    @worker.provide
+    async def replica(db: Session) -> Annotated[Session, "replica"]:
+        return db
+
+    @worker.around
+    def middleware():
+        seen.append(threading.get_ident())
+        yield
+
+    @worker.handler("q")
+    def handle(db: Session, *, other: Annotated[Session, "replica"], maybe: Session | None = None):
+        assert db is other is maybe
+        return threading.get_ident()
+
+    assert [send(worker).value] * 3 == seen and threading.get_ident() not in seen
+
+
+def test_middleware_nests_in_the_order_of_registration_and_may_swallow():
+    worker, order = Worker(), []
+
+    def layer(name):
+        async def middleware():
+            order.append(name)
+            try:
+                yield
+            except KeyError:
+                order.append(f"{name} swallows")
+
+        return middleware
+
+    worker.handler("q", around=[layer("c"), layer("d")])(lambda body: body["missing"])
+    worker.around(layer("a"))
+    worker.around(layer("b"))
+    assert send(worker).outcome == "ack" and order == ["a", "b", "c", "d", "d swallows"]
+
+
+@pytest.mark.parametrize("handler", [lambda: None, pooled.act_async], ids=["thread", "loop"])
+def test_middleware_that_hangs_or_does_not_yield_fails_the_attempt(handler):
+    async def hangs():
+        await asyncio.sleep(600)
+        yield
+
+    async def skips(message: Message):
+        if message.attempt > 1:
+            yield
+
+    for middleware, says in [(hangs, "still running after 20ms"), (skips, "skips must yield exactly once")]:
+        worker = Worker()
+        worker.provide(Session)
+        worker.handler("q", around=middleware)(handler)
+        result = send(worker, timeout="20ms" if middleware is hangs else "30s")
+        assert result.outcome == "retry" and says in result.error
+
+
+def test_a_mistake_in_the_wiring_is_an_error_at_the_start():
+    def needs_engine(engine: Engine) -> Session: ...
+    def needs_session(db: Session) -> Engine: ...
+    def needs_message(message: Message) -> Session: ...
+    def unannotated(): ...
+    def with_db(order: Order, db: Session): ...
+    def only_db(db: Session): ...
+    def two_bodies(order: Order, count: int): ...
+    def cannot_await(publisher: Publisher): ...
+
+    for handler, providers, scope, says in [
+        (with_db, [], "message", "with_db: there is no provider for `db: Session`"),
+        (only_db, [], "message", "cannot read JSON into `db: Session`, and there is no provider"),
+        (two_bodies, [], "message", r"several body parameters \(order: Order, count: int\)"),
+        (with_db, [needs_engine], "message", "needs_engine: there is no provider for `engine: Engine`"),
+        (with_db, [needs_engine, needs_session], "message", "cycle: .*needs_engine -> .*needs_session -> "),
+        (with_db, [needs_message], "worker", "cannot take message: Message"),
+        (with_db, [unannotated], "message", "needs a return annotation"),
+        (with_db, [needs_engine, needs_message], "message", "both give Session"),
+        (cannot_await, [], "message", "Ask for a SyncPublisher"),
+    ]:
+        worker = Worker()
+        worker.handler("q")(handler)
+        for provider in providers:
+            worker.provide(provider, scope=scope)
+        with pytest.raises(ConfigError, match=says):
+            asyncio.run(worker.run(Config()))
+    with pytest.raises(ConfigError, match="must yield once"):
+        Worker().around(unannotated)
+
+
+async def test_publishers_are_provided_and_a_workers_provider_runs_once(vhost):
+    worker, config, engines = Worker(), vhost.config(), []
+
+    @worker.provide(scope="worker")
+    async def engine() -> AsyncIterator[Engine]:
+        engines.append("open")
+        yield Engine()
+        engines.append("closed")
+
+    @worker.handler("first")
+    async def first(number: int, publisher: Publisher, engine: Engine):
+        await publisher.publish("second", number + 1)
+
+    @worker.handler("second")
+    def second(number: int, publisher: SyncPublisher, engine: Engine):
+        publisher.publish("out", number * 2)
+
+    await fill(config, "out", [])
+    await fill(config, "first", [1, 2])
+    async with running(worker, config):
+        assert {each.body for each in await take(vhost, "out", 2)} == {b"4", b"6"}
+    assert engines == ["open", "closed"]
