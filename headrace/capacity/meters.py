@@ -5,13 +5,14 @@ from bisect import bisect_right
 
 from headrace.capacity.samples import Load
 
-QUICK_SECONDS = 1.5
+QUICK_SECONDS = 1.0
 STEADY_SECONDS = 10.0
 LONGEST_STEADY_SECONDS = 60.0
 _SPANS = 3
 _FEWEST_FOR_A_RISE = 5  # messages in each quick span; fewer may come together by chance
 _ENOUGH_FOR_A_RATE = 10
 _HANDLER_MEMORY_SECONDS = 3.0
+_NEGLIGIBLE_CALLS = 1e-6
 _OVERHEAD_MEMORY_SECONDS = 1800.0
 _MOST_OVERHEAD_SECONDS = 0.25  # more than this is a stall, and more pods do not cure one
 
@@ -79,7 +80,7 @@ class HandlerMeter:
         self.seconds = configured
         self.overhead = 0.0
         self.is_measured = False
-        self._calls = self._work = 0.0
+        self._calls = self._work = self._busy = 0.0
 
     def add(self, elapsed: float, load: Load, *, is_flat_out: bool) -> None:
         if not (load.calls_per_second or load.running):
@@ -87,10 +88,8 @@ class HandlerMeter:
         kept = math.exp(-elapsed / max(_HANDLER_MEMORY_SECONDS, 2 * self.seconds))
         self._calls = self._calls * kept + load.calls_per_second * elapsed
         self._work = self._work * kept + load.work_per_second * elapsed
-        ended = self._work / self._calls if self._calls > 0 else self.seconds
-        # Calls that are still running can only raise the mean, and they do so long before they end.
-        count = self._calls + load.running
-        seconds = max(ended, (self._work + load.running_seconds) / count if count else 0.0, 1e-6)
+        self._busy = self._busy * kept + max(load.running, min(load.work_per_second, load.slots)) * elapsed
+        seconds = max(self._mean(load), 1e-6)
         self.is_measured = self.is_measured or self._calls > 0 or seconds > self.seconds
         self.seconds = seconds
         if is_flat_out and load.calls_per_second:
@@ -98,3 +97,13 @@ class HandlerMeter:
             self.overhead = self.overhead * kept + min(idle, _MOST_OVERHEAD_SECONDS) * (1 - kept)
         else:
             self.overhead *= math.exp(-elapsed / _OVERHEAD_MEMORY_SECONDS)
+
+    def _mean(self, load: Load) -> float:
+        # Calls that are still running can only raise the mean, and they do so long before they end.
+        count = self._calls + load.running
+        so_far = (self._work + load.running_seconds) / count if count else 0.0
+        if self._calls < _NEGLIGIBLE_CALLS:
+            return max(self.seconds, so_far)
+        # One call that hangs among many quick ones fills one slot, however old it gets.
+        by_busy_slots = self._busy / self._calls * count / self._calls
+        return min(max(self._work / self._calls, so_far), by_busy_slots)

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from headrace.capacity.meters import ArrivalMeter, HandlerMeter
 from headrace.capacity.samples import Load, Sample
-from headrace.capacity.saturation import LevelMeter, Saturation
+from headrace.capacity.saturation import Saturation
 from headrace.capacity.scaling import SYNC_SECONDS, RuleSettings
+from headrace.core.units import format_duration
 
 STALE_SECONDS = 20
 _STANDING_SHARE = 0.25  # of max_wait; a backlog that short asks for no pods
 _CATCH_UP_SHARE = 0.75  # of the time that is left when new pods start
+_LEISURE_REACTIONS = 2
 _AT_LIMIT = 0.9
 
 Number = TypeVar("Number", float, Any)
@@ -37,6 +39,7 @@ def pods_needed(
     pods: Number,
     per_pod: Number,
     slots: Number,
+    backlog_age: float = 0.0,
     larger: Callable[[Any, Any], Any] = max,
     smaller: Callable[[Any, Any], Any] = min,
 ) -> Any:
@@ -44,13 +47,18 @@ def pods_needed(
 
     With numpy's `maximum` and `minimum`, it answers for whole arrays of fleets.
     """
-    start = settings.startup_time
+    reaction = SYNC_SECONDS + settings.startup_time
     standing = arrivals * (settings.max_wait * _STANDING_SHARE)
-    expected = waiting + larger(0.0, arrivals - pods * per_pod) * start
-    catch_up = max(SYNC_SECONDS + start, (settings.max_wait - start - SYNC_SECONDS) * _CATCH_UP_SHARE)
-    needed = (arrivals / utilization + larger(0.0, expected - standing) / catch_up) / per_pod
+    expected = waiting + larger(0.0, arrivals - pods * per_pod) * settings.startup_time
+    spare = settings.max_wait - reaction
+    time_left = max(SYNC_SECONDS, max(spare - backlog_age, spare / 4) * _CATCH_UP_SHARE)
+    # What a rise leaves behind waits no longer once the fleet keeps up, so it can go at leisure.
+    # Anything beyond that came as a batch, and must go in the time that is left.
+    leisurely = (expected - standing) / max(time_left, _LEISURE_REACTIONS * reaction)
+    urgent = (waiting - larger(standing, arrivals * reaction)) / time_left
+    needed = (arrivals / utilization + larger(0.0, larger(leisurely, urgent))) / per_pod
     # A slow handler's backlog needs one slot a message at most.
-    needed = smaller(needed, (waiting + running + arrivals * (start + SYNC_SECONDS)) / slots / utilization)
+    needed = smaller(needed, (waiting + running + arrivals * reaction) / slots / utilization)
     # Shrinking with the backlog would leave its last messages late.
     return larger(needed, larger(pods * (waiting > standing), running / slots * (waiting < 1)))
 
@@ -63,44 +71,51 @@ class Rule:
     """
 
     def __init__(self, settings: RuleSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._handler = HandlerMeter(settings.handler_time)
         self._arrivals = ArrivalMeter()
-        self._levels = LevelMeter()
-        self._saturation = Saturation(settings.max_replicas)
+        self._saturation: Saturation | None = None  # while a backlog lasts
         self._slots = settings.slots
         self._last = Sample(-math.inf, None, 0, None)
+        self._caught_up_at = 0.0
 
     def observe(self, sample: Sample) -> None:
         last, elapsed = self._last, sample.time - self._last.time
         if elapsed <= 0 or sample.waiting is None:
             return
+        if last.waiting is None:
+            self._caught_up_at = sample.time
+            self._inherit(sample)
         if elapsed > STALE_SECONDS or _is_unreported(sample) != _is_unreported(last):
-            self._arrivals, self._levels, elapsed = ArrivalMeter(), LevelMeter(), 0.0
+            self._arrivals, elapsed = ArrivalMeter(), 0.0
         self._last, load = sample, self._load(sample)
         depth = sample.waiting + load.buffered + load.running
         self._arrivals.add(sample.time, load.calls_per_second * elapsed, depth)
-        is_flat_out = bool(sample.waiting and last.waiting) and not self._is_rate_limited(sample, load)
+        if sample.waiting <= load.calls_per_second * SYNC_SECONDS or sample.paused:
+            self._caught_up_at = sample.time
+        if not sample.waiting or sample.paused or self._is_rate_limited(sample, load):
+            self._saturation = None
+        elif not self._saturation:
+            self._saturation = Saturation(self.settings, self._per_pod)
         if sample.load and sample.pods and not sample.paused:
             self._slots = load.slots / sample.pods or self._slots
-            self._handler.add(elapsed, load, is_flat_out=is_flat_out)
-            if is_flat_out:
-                seconds = self._handler.seconds
-                if level := self._levels.add(elapsed, sample.pods, load.calls_per_second, seconds):
-                    self._saturation.add(sample.time, level)
-                return
-        if last.waiting:  # what was learned of the dependency holds only as long as the backlog
-            self._levels, self._saturation = LevelMeter(), Saturation(self._settings.max_replicas)
+            self._handler.add(elapsed, load, is_flat_out=bool(self._saturation and last.waiting))
+            if self._saturation:
+                self._saturation.add(elapsed, sample.pods, load.calls_per_second, self._handler.seconds)
+
+    def _inherit(self, sample: Sample) -> None:
+        if sample.pods and (sample.waiting or 0) > sample.pods * self._per_pod * self.settings.max_wait:
+            self._saturation = Saturation.inherited(self.settings, self._per_pod, sample.pods)
 
     def answer(self, now: float) -> Answer:
         blind = now - self._last.time > STALE_SECONDS
         holding = self._last.pods, "The queue's depth cannot be read, so the fleet holds."
         replicas, reason = holding if blind else self._decide(self._last)
-        saturated = self._saturation.is_saturated and not blind
+        saturated = bool(self._saturation and self._saturation.is_saturated and not blind)
         return Answer(round(replicas, 3), self._handler.seconds, saturated, reason, blind)
 
     def _decide(self, sample: Sample) -> tuple[float, str]:
-        settings, load, per_pod = self._settings, self._load(sample), self._per_pod
+        settings, load, per_pod = self.settings, self._load(sample), self._per_pod
         if sample.paused:
             return sample.pods, "The workers are paused, so more pods would not help and the fleet holds."
         waiting, arrivals = (sample.waiting or 0) + load.buffered, self._arrivals.rate(per_pod)
@@ -113,44 +128,47 @@ class Rule:
             pods=sample.pods,
             per_pod=per_pod,
             slots=self._slots,
+            backlog_age=sample.time - self._caught_up_at,
         )
+        seconds = max(0.001, float(f"{self._handler.seconds:.3g}"))
         source = "measured" if self._handler.is_measured else "handler_time"
         seen = (
             f"{arrivals:,.1f}/s arrive, {waiting:,.0f} wait and a pod handles {per_pod:,.4g}/s "
-            f"({self._handler.seconds * 1000:,.1f}ms a call, {source})"
+            f"({format_duration(seconds)} a call, {source})"
         )
         replicas, conclusion = self._bounded(sample, max(needed, 0.001 if waiting else 0.0))
         return replicas, f"{seen}, {conclusion}."
 
     def _bounded(self, sample: Sample, needed: float) -> tuple[float, str]:
-        settings, saturation = self._settings, self._saturation
+        settings, saturation = self.settings, self._saturation
+        limit = saturation.limit if saturation else math.inf
         if needed < sample.pods and _is_unreported(sample):
             return sample.pods, "but no worker reports, so the fleet holds"
         if needed < sample.pods and not self._arrivals.is_ready:
             return sample.pods, "but measuring has only just begun, so the fleet holds"
         most = settings.fleet_rate_limit / self._per_pod / settings.utilization
-        if needed <= min(most, saturation.limit, settings.max_replicas):
+        if needed <= min(most, limit, settings.max_replicas):
             return needed, f"so the work needs {needed:,.1f} pods"
-        if saturation.limit <= min(most, settings.max_replicas):
+        if saturation and limit <= min(most, settings.max_replicas):
             if saturation.is_saturated:
                 why = f"the dependency is saturated at {saturation.throughput:,.4g}/s"
             else:
                 why = "it has yet to show that more pods help"
-            return saturation.limit, f"but {why}, so the fleet is held to {saturation.limit:,.0f}"
+            return limit, f"but {why}, so the fleet is held to {limit:,.0f}"
         if most < settings.max_replicas:
             return most, f"but more than {most:,.1f} pods would only wait for fleet_rate_limit"
         return settings.max_replicas, f"so the work needs {needed:,.1f} pods, which is over the ceiling"
 
     @property
     def _per_pod(self) -> float:
-        return min(self._slots / (self._handler.seconds + self._handler.overhead), self._settings.rate_limit)
+        return min(self._slots / (self._handler.seconds + self._handler.overhead), self.settings.rate_limit)
 
     def _load(self, sample: Sample) -> Load:
         """Pods that do not report are taken to work flat out while messages wait."""
         return sample.load or Load(calls_per_second=sample.pods * self._per_pod if sample.waiting else 0.0)
 
     def _is_rate_limited(self, sample: Sample, load: Load) -> bool:
-        limit = min(self._settings.fleet_rate_limit, self._settings.rate_limit * max(1, sample.pods))
+        limit = min(self.settings.fleet_rate_limit, self.settings.rate_limit * max(1, sample.pods))
         return load.calls_per_second >= _AT_LIMIT * limit
 
 

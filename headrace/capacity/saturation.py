@@ -5,137 +5,176 @@ with the first the throughput rises in proportion, and with the second it stays 
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from headrace.capacity.samples import REPORT_SECONDS
+from headrace.capacity.scaling import RuleSettings
 
 PROBE_SECONDS = 120
 _SETTLE_SECONDS = 2 * REPORT_SECONDS
-_FEWEST_CALLS = 30
-_STEP = 1.3  # a trial's change in size; the HPA ignores 10% or less
-_SMALLEST_STEP = 1.12
+_FEWEST_CALLS = 10
+_ENOUGH_CALLS = 500
+_STEP = 1.3  # a trial's change in size
+_DOUBTFUL_STEP = 1.5
+_TELLING_GROWTH = 1.25
+_NOTICEABLE = 1.12  # the HPA ignores a change of 10% or less
 _HEADROOM = 1.1
-_HELPFUL_GAIN = 0.5
-_FULL_GAIN = 0.8
 _SHIFT = 1.2  # a change in throughput, at one size, that means the dependency has changed
+_SUSPICIOUS_SLOWDOWN = 1.5
 
 
-class Level(NamedTuple):
-    """What a fleet of one size got done while messages were waiting for it."""
+@dataclass
+class Level:
+    """What a fleet of one size gets done while messages wait for it. Older calls count for less."""
 
     pods: int
-    throughput: float
-    calls: float
+    age: float = 0.0
+    seconds: float = 0.0
+    calls: float = 0.0
+    total_calls: float = 0.0
+    measured_seconds: float = 0.0
 
+    def add(self, elapsed: float, throughput: float, handler_seconds: float) -> None:
+        if self.age >= _SETTLE_SECONDS + handler_seconds or self.measured_seconds:
+            kept = math.exp(-min(elapsed / _SETTLE_SECONDS, throughput * elapsed / _ENOUGH_CALLS))
+            self.seconds = self.seconds * kept + elapsed
+            self.calls = self.calls * kept + throughput * elapsed
+            self.total_calls += throughput * elapsed
+            self.measured_seconds += elapsed
+        self.age += elapsed
 
-class LevelMeter:
-    """Measures one level after another, leaving out the time in which a new size settles."""
+    @property
+    def is_measured(self) -> bool:
+        return self.measured_seconds >= _SETTLE_SECONDS and self.calls >= _FEWEST_CALLS
 
-    def __init__(self) -> None:
-        self._pods = 0
-        self._age = self._seconds = self._calls = 0.0
-
-    def add(self, elapsed: float, pods: int, throughput: float, handler_seconds: float) -> Level | None:
-        if pods != self._pods:
-            self._pods, self._age, self._seconds, self._calls = pods, 0.0, 0.0, 0.0
-            return None
-        self._age += elapsed
-        if self._age - elapsed < _SETTLE_SECONDS + handler_seconds:
-            return None
-        self._seconds += elapsed
-        self._calls += throughput * elapsed
-        if self._seconds < max(_SETTLE_SECONDS, 2 * handler_seconds) or self._calls < _FEWEST_CALLS:
-            return None
-        level = Level(pods, self._calls / self._seconds, self._calls)
-        self._seconds = self._calls = 0.0
-        return level
+    @property
+    def throughput(self) -> float:
+        return self.calls / self.seconds
 
 
 class Saturation:
-    """The most pods worth running, as `limit`.
+    """The most pods worth running, as `limit`, for as long as one backlog lasts.
 
     One growth that did not help only slows the next, because the handler may have slowed at the same
     moment. After a second one the dependency counts as saturated, and the limit falls to the fewest
-    pods that give the same throughput. From there a few more are tried every `PROBE_SECONDS`, and
-    while they help the limit doubles.
+    pods that give the same throughput. From there a few more are tried now and then, and while they
+    help the limit doubles.
     """
 
-    def __init__(self, ceiling: int) -> None:
-        self.limit = math.inf
+    def __init__(self, settings: RuleSettings, per_pod: float, limit: float = math.inf) -> None:
+        """`per_pod` is what a pod handled before the backlog began."""
+        self.limit = limit
         self.is_saturated = False
-        self.throughput = 0.0  # the most that the dependency gave
-        self._ceiling = ceiling
-        self._last: Level | None = None
-        self._doubted = False
-        self._per_pod: float | None = None  # a pod's throughput in a fleet too small to saturate it
-        self._probe_at = math.inf
+        self.throughput = 0.0  # the most that the dependency gives
+        self._settings = settings
+        self._per_pod = per_pod  # in a fleet too small to saturate it
+        self._found_at = 0  # the size at which the dependency was found saturated
+        self._too_few = 0  # a size that lost throughput
+        self._level = Level(0)
+        self._earlier: Level | None = None  # with which this level has yet to be compared
+        self._quiet_seconds = 0.0  # since the size or the limit last changed
 
-    def add(self, time: float, level: Level) -> None:
-        last = self._last
-        if last and level.pods >= last.pods * _SMALLEST_STEP:
-            self._grew(last, level)
-        elif last and level.pods * _SMALLEST_STEP <= last.pods and self.is_saturated:
-            self._shrank(last, level)
-        elif self.is_saturated:
-            self._stayed(time, level)
-        self._last = level
+    @classmethod
+    def inherited(cls, settings: RuleSettings, per_pod: float, pods: int) -> "Saturation":
+        """For a backlog that was there before: another scaler may be holding this fleet back."""
+        return cls(settings, per_pod, math.ceil(pods * _DOUBTFUL_STEP))
 
-    def _grew(self, few: Level, many: Level) -> None:
-        gain, doubt = _gain(few, many)
-        if gain + doubt >= _HELPFUL_GAIN:
-            if gain >= _HELPFUL_GAIN or not self.is_saturated:
-                self._lift(2 * many.pods if self.is_saturated or self._is_recovering else math.inf)
+    def add(self, elapsed: float, pods: int, throughput: float, handler_seconds: float) -> None:
+        level, limit = self._level, self.limit
+        if pods != level.pods:
+            # Growing back from too few pods helps, and proves nothing.
+            if level.is_measured and not self._earlier and level.pods > self._too_few:
+                self._earlier = level
+            self._level, self._quiet_seconds = Level(pods), 0.0
+            return
+        level.add(elapsed, throughput, handler_seconds)
+        if level.is_measured and self._earlier:
+            self._compare(self._earlier, level)
+        elif level.is_measured and self.is_saturated:
+            self._probe(level)
+        elif level.is_measured:
+            self._question(level)
+        self._quiet_seconds = self._quiet_seconds + elapsed if limit == self.limit else 0.0
+
+    def _compare(self, earlier: Level, level: Level) -> None:
+        growth = level.pods / earlier.pods
+        if growth >= _TELLING_GROWTH:
+            # The growth that confirms a doubt must have been plainly useless.
+            share = 0.25 if self.limit < math.inf and not self.throughput else 0.5
+            helped = _exceeds(level, earlier, 1 + (growth - 1) * share, newer=level)
+            if helped is None:
                 return
-        elif many.throughput > few.throughput * _SHIFT:
-            self._per_pod = few.throughput / few.pods
-        if self._doubted or many.pods * _SMALLEST_STEP > self._ceiling:
-            self.is_saturated, self.throughput = True, many.throughput
-            self._fall_back(few.pods)
-        else:
-            self.limit = math.ceil(many.pods * _STEP)
-        self._doubted = True
+            (self._lift if helped else self._grew_in_vain)(level)
+        elif growth * _NOTICEABLE <= 1 and level.pods < self.limit * _NOTICEABLE < math.inf:
+            lost = _exceeds(earlier, level, _NOTICEABLE, newer=level)
+            if lost is None:
+                return
+            (self._shrank_too_far if lost else self._fall_back)(level)
+        elif growth > 1 and level.age <= PROBE_SECONDS:
+            return  # small steps add up
+        self._earlier = None
 
-    def _shrank(self, many: Level, few: Level) -> None:
-        gain, _ = _gain(few, many)
-        if gain >= _FULL_GAIN and many.pods > few.pods * 1.5:
-            self._lift(2 * many.pods)  # the pods that went were all doing their share
+    def _lift(self, level: Level, *, wholly: bool = False) -> None:
+        self.throughput = 0.0 if wholly else self.throughput
+        self.limit = 2 * level.pods if self.throughput else math.inf
+        self.is_saturated, self._too_few, self._per_pod = False, 0, level.throughput / level.pods
+
+    def _grew_in_vain(self, level: Level) -> None:
+        if self.limit == math.inf and not self._is_at_ceiling(level):
+            self.limit = math.ceil(level.pods * _DOUBTFUL_STEP)
             return
-        if few.throughput * _HEADROOM < self.throughput:
-            self._per_pod = few.throughput / few.pods
-        self._fall_back(few.pods)
+        is_first = not self.throughput
+        self.throughput = 0.0
+        self._fall_back(level)
+        if is_first:  # a mistake must not cost most of the throughput
+            self.limit = max(self.limit, math.ceil(level.pods / 2))
 
-    def _stayed(self, time: float, level: Level) -> None:
-        noise = 1 + 2 / math.sqrt(level.calls)
-        if level.throughput > self.throughput * _SHIFT * noise:
-            self._lift(2 * level.pods)
-            return
-        if level.pods > self.limit or self._probe_at == -math.inf:
-            return  # the autoscaler has yet to follow
-        self._probe_at = min(self._probe_at, time + PROBE_SECONDS)
-        if level.pods == self.limit and level.throughput * _SHIFT * noise < self.throughput:
-            self._probe_at, self._per_pod = time, None
-        if time >= self._probe_at:
-            self.limit, self._probe_at = math.ceil(self.limit * _STEP), -math.inf
+    def _fall_back(self, level: Level) -> None:
+        """Go just above the size at which throughput stops rising. Until that is found, go on down."""
+        if not self.is_saturated:
+            self.is_saturated, self._found_at = True, level.pods
+        self.throughput = max(self.throughput, level.throughput)
+        self.limit = self._fewest
+        if not self._too_few and self.limit * _NOTICEABLE > level.pods:
+            self.limit = max(1, math.floor(level.pods / _STEP))
+        self._too_few = min(self._too_few, math.ceil(self.limit) - 1)
 
-    def _fall_back(self, pods: int) -> None:
-        """Go just above the size at which throughput stops rising, or look for it below `pods`."""
-        if self._per_pod:
-            self.limit = math.ceil(round(self.throughput / self._per_pod * _HEADROOM, 6))
-        else:
-            self.limit = max(1, math.floor(pods / _STEP))
-        self._probe_at = math.inf
+    def _shrank_too_far(self, level: Level) -> None:
+        self._per_pod, self._too_few = level.throughput / level.pods, level.pods
+        if self.is_saturated and self.throughput / self._per_pod * _TELLING_GROWTH < self._found_at:
+            self.limit = max(self._fewest, math.ceil(level.pods * _NOTICEABLE))
+        else:  # the pods that went were doing their share
+            self._lift(level, wholly=True)
 
-    def _lift(self, limit: float) -> None:
-        self.limit = limit if limit < self._ceiling else math.inf
-        self.is_saturated = self._doubted = False
-        self._per_pod = None
+    def _probe(self, level: Level) -> None:
+        if level.pods <= self._too_few or level.pods * _NOTICEABLE <= self.limit:
+            return  # more pods are on their way
+        shift, window = _SHIFT + 2 / math.sqrt(level.calls), self._settings.scale_down_after
+        # The HPA may keep a larger fleet for all of its window, and the minimum may keep one for ever.
+        is_larger = level.pods >= self.limit * _NOTICEABLE
+        is_due = self._quiet_seconds > (window + PROBE_SECONDS if is_larger else max(window, PROBE_SECONDS))
+        if level.throughput > self.throughput * shift:
+            self._lift(level)
+        elif is_due or level.throughput * shift < self.throughput:
+            self.limit = math.ceil(level.pods * _STEP)
+
+    def _question(self, level: Level) -> None:
+        """A fleet at its ceiling cannot try more pods, so if its calls have slowed it tries fewer."""
+        has_slowed = level.throughput * _SUSPICIOUS_SLOWDOWN < level.pods * self._per_pod
+        if has_slowed and level.age > PROBE_SECONDS and self._is_at_ceiling(level):
+            self.limit = max(1, math.floor(level.pods / _STEP))
 
     @property
-    def _is_recovering(self) -> bool:
-        return self.limit < math.inf and not self._doubted
+    def _fewest(self) -> int:
+        return math.ceil(round(self.throughput / self._per_pod * _HEADROOM, 6))
+
+    def _is_at_ceiling(self, level: Level) -> bool:
+        return level.pods * _TELLING_GROWTH > self._settings.max_replicas
 
 
-def _gain(few: Level, many: Level) -> tuple[float, float]:
-    """The share of a proportional rise in throughput that the extra pods gave, and its margin of error."""
-    ratio, growth = many.throughput / few.throughput, many.pods / few.pods - 1
-    return (ratio - 1) / growth, 2 * ratio * math.sqrt(1 / few.calls + 1 / many.calls) / growth
+def _exceeds(many: Level, few: Level, factor: float, *, newer: Level) -> bool | None:
+    """Whether one throughput is `factor` times the other, or None while that could still be chance."""
+    excess = math.log(many.throughput / few.throughput / factor)
+    if abs(excess) > 2 * math.sqrt(1 / few.calls + 1 / many.calls) or newer.total_calls > 2 * _ENOUGH_CALLS:
+        return excess >= 0
+    return None

@@ -32,6 +32,7 @@ class RuleSettings:
     slots: float
     max_wait: float
     startup_time: float
+    scale_down_after: float
     utilization: float
     max_replicas: int
     rate_limit: float
@@ -65,15 +66,20 @@ class Scaling:
     @property
     def behavior(self) -> dict[str, Any]:
         """The HPA's `behavior`. Without one, a single high sample grows the fleet for five minutes."""
-        up = [_policy("Pods", self.scale_up_step), _policy("Percent", 100)]
-        return {
-            "scaleUp": {"stabilizationWindowSeconds": 0, "selectPolicy": "Max", "policies": up},
-            "scaleDown": {
-                "stabilizationWindowSeconds": self.scale_down_after,
-                "selectPolicy": "Max",
-                "policies": [_policy("Percent", 100 if self.rule else 50)],
-            },
-        }
+        return hpa_behavior(self.scale_up_step, self.scale_down_after, 100 if self.rule else 50)
+
+
+def hpa_behavior(step: int, window: int, percent: int) -> dict[str, Any]:
+    """At each sync, double or add `step` pods; after `window` seconds, remove up to `percent` of them."""
+    up = [_policy("Pods", step), _policy("Percent", 100)]
+    return {
+        "scaleUp": {"stabilizationWindowSeconds": 0, "selectPolicy": "Max", "policies": up},
+        "scaleDown": {
+            "stabilizationWindowSeconds": window,
+            "selectPolicy": "Max",
+            "policies": [_policy("Percent", percent)],
+        },
+    }
 
 
 def planned_pod(config: Config, *queues: str) -> Resources:
@@ -117,6 +123,7 @@ def _rule(queue: QueueConfig, sizing: Sizing, cpus: float, ceiling: int) -> tupl
         slots=working_slots(queue, sizing, cpus),
         max_wait=queue.scaling.max_wait,
         startup_time=queue.scaling.startup_time,
+        scale_down_after=queue.scaling.scale_down_after,
         utilization=queue.scaling.target_utilization,
         max_replicas=ceiling,
         rate_limit=queue.rate_limit or math.inf,

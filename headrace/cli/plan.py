@@ -1,7 +1,6 @@
 """`headrace plan`: the cheapest scaling settings that meet `max_wait`."""
 
 import sys
-import time
 from pathlib import Path
 
 import click
@@ -16,9 +15,8 @@ from headrace.config import Config
 from headrace.core.errors import ConfigError
 from headrace.planner.advice import advise
 from headrace.planner.deployment import Deployment
-from headrace.planner.search import Plan, Search
+from headrace.planner.search import STEPS, Plan, Search
 
-SEARCH_SECONDS = 12
 MAX_SCENARIOS = 10
 MAX_DAYS = 8
 
@@ -66,16 +64,6 @@ def command(
 
 def _searched(search: Search, keep_min: bool) -> Plan:
     console = Console(stderr=True)
-    started = said = time.monotonic()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Trying settings", total=None)
-
-        def progress(done: int, total: int) -> bool:
-            nonlocal said
-            bar.update(task, completed=done, total=total)
-            if not console.is_terminal and time.monotonic() - said > 2:
-                said = time.monotonic()
-                click.echo(f"Tried {done} of {total} settings", err=True)
-            return time.monotonic() - started < SEARCH_SECONDS
-
-        return search.plan(progress, keep_min=keep_min)
+        task = bar.add_task("Trying settings", total=STEPS)
+        return search.plan(lambda: bar.advance(task), keep_min=keep_min)

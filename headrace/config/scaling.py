@@ -46,6 +46,11 @@ class ScalingConfig(Section):
     """How long KEDA must fail to read the queue before the fallback begins. A queue that is not yet
     declared counts, so keep this longer than a first image pull."""
 
+    @property
+    def late_share(self) -> float:
+        """The share of the messages that may wait longer than `max_wait`."""
+        return 1 - self.wait_percentile / 100
+
     @model_validator(mode="before")
     @classmethod
     def _fill_measured_default(cls, data: Any) -> Any:

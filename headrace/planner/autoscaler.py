@@ -21,7 +21,8 @@ from headrace.scenarios import Scenario
 
 _HPA_WINDOW_SECONDS = 300
 # Of the scaler's samples between two syncs, these are the ones that its answer turns on.
-_SAMPLE_AGES = (12, *(SAMPLE_SECONDS + back * QUICK_SECONDS for back in (3, 2, 1, 0)))
+_SAMPLE_AGES = (12, 7, *(SAMPLE_SECONDS + back * QUICK_SECONDS for back in (3, 2, 1, 0)))
+_DEPTH_AGES = SYNC_SECONDS, SYNC_SECONDS / 2, 0
 _OPENING_AGES = range(195, 0, -SYNC_SECONDS)
 
 
@@ -51,12 +52,16 @@ class ScaledObject:
         return cls(replicas, replicas, depth_target=1)
 
     @property
+    def window(self) -> float:
+        """For how long demand must stay low before pods go."""
+        window = self.behavior["scaleDown"]["stabilizationWindowSeconds"] if self.behavior else None
+        return _HPA_WINDOW_SECONDS if window is None else window
+
+    @property
     def memory(self) -> float:
         """For how long the past can bear on a decision."""
-        window = self.behavior["scaleDown"]["stabilizationWindowSeconds"] if self.behavior else None
-        seconds = _HPA_WINDOW_SECONDS if window is None else window
         measuring = 3 * LONGEST_STEADY_SECONDS if self.rule else 0
-        return max(seconds, measuring, 0 if self.min_replicas else self.cooldown) + 2 * SYNC_SECONDS
+        return max(self.window, measuring, 0 if self.min_replicas else self.cooldown) + 2 * SYNC_SECONDS
 
 
 class Statistics(Protocol):
@@ -80,7 +85,9 @@ def unlucky_phase(scenario: Scenario, lag: float = DEPTH_LAG_SECONDS) -> float:
 class Autoscaler:
     """Call `step` at each `next_step`, and run `replicas` pods."""
 
-    def __init__(self, spec: ScaledObject, replicas: int, phase: float) -> None:
+    def __init__(
+        self, spec: ScaledObject, replicas: int, phase: float, depth_lag: float = DEPTH_LAG_SECONDS
+    ) -> None:
         self.replicas = replicas
         self.seen = (0.0, 0.0)  # the depth, and the rate or the scaler's answer, at the last sync
         self.answer: Answer | None = None
@@ -88,7 +95,7 @@ class Autoscaler:
         self._sampled = phase - _OPENING_AGES[0] - SYNC_SECONDS
         targets = [spec.depth_target, *filter(None, [1 if spec.rule else spec.rate_target])]
         self._triggers = len(targets)
-        self._spec = spec
+        self._spec, self._depth_lag = spec, depth_lag
         self._hpa = Hpa(
             min_replicas=max(1, spec.min_replicas),
             max_replicas=spec.max_replicas,
@@ -99,7 +106,7 @@ class Autoscaler:
         self._next_sync = phase
         self._next_poll = math.inf if spec.min_replicas else phase
         self._last_active = 0.0
-        self._skipped = 0.0
+        self._skipped = self._settled_at = 0.0
 
     @property
     def next_step(self) -> float:
@@ -107,7 +114,7 @@ class Autoscaler:
 
     def step(self, statistics: Statistics) -> None:
         now = self.next_step
-        depth = statistics.depth_at(now - DEPTH_LAG_SECONDS)
+        depth = statistics.depth_at(now - self._depth_lag)
         newest = now - RATE_LAG_SECONDS + RATE_WINDOW_SECONDS / 2
         published = statistics.published_by(newest), statistics.published_by(newest - RATE_WINDOW_SECONDS)
         if now == self._next_poll:
@@ -119,6 +126,8 @@ class Autoscaler:
             self.seen = round(depth), self._ask(self._rule, statistics, now) if self._rule else round(rate, 3)
             if self._spec.min_replicas < self._spec.max_replicas:
                 self._hpa.sync(now - self._skipped, self.seen[: self._triggers])
+        if self._rule and self.replicas != self._hpa.replicas:
+            self._settled_at = now + self._rule.settings.startup_time + SYNC_SECONDS
         self.replicas = self._hpa.replicas
 
     def skip(self, seconds: float) -> None:
@@ -134,7 +143,10 @@ class Autoscaler:
 
     def _ask(self, rule: Rule, statistics: Statistics, now: float) -> float:
         """The scaler's answer. Before the first sync it has been watching for a while."""
-        for age in _SAMPLE_AGES if self.answer else (*_OPENING_AGES, *_SAMPLE_AGES):
+        first, middle, last = (statistics.depth_at(now - SAMPLE_SECONDS - age) for age in _DEPTH_AGES)
+        is_calm = abs(first + last - 2 * middle) < 1e-3 and now > self._settled_at
+        ages = _SAMPLE_AGES[-1:] if is_calm else _SAMPLE_AGES  # on a straight line, the others add nothing
+        for age in ages if self.answer else (*_OPENING_AGES, *ages):
             sample = statistics.sample(self._sampled, now - age)
             self._sampled = sample.time
             rule.observe(sample._replace(time=sample.time - self._skipped) if self._skipped else sample)
@@ -144,7 +156,7 @@ class Autoscaler:
     def _sees_a_message(self, statistics: Statistics, now: float, published: tuple[float, float]) -> bool:
         """Whether a whole message has come, although a fluid's depth may still be a fraction."""
         if not self.replicas:  # then all that came since the last poll is still there
-            seen = now - DEPTH_LAG_SECONDS
+            seen = now - self._depth_lag
             published = (
                 statistics.published_by(seen),
                 statistics.published_by(seen - self._spec.polling_interval),

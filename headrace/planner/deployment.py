@@ -82,7 +82,8 @@ class Deployment:
             *self.scaling.warnings,
             *(
                 f"In {scenario.name} a handler takes {format_duration(round(mean, 3))} on average, but the "
-                f"autoscaler's targets come from handler_time = {format_duration(told)}."
+                f"autoscaler's targets come from handler_time = {format_duration(told)}. "
+                'With mode = "measured" they follow the handler.'
                 for scenario in scenarios
                 if not self.scaling.rule
                 and (mean := scenario.mean_handler_time)

@@ -2,17 +2,17 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from headrace.capacity.samples import REPORT_SECONDS, SAMPLE_SECONDS, Load, Sample
+from headrace.capacity.samples import REPORT_SECONDS, Load, Sample
 from headrace.capacity.scaling import DEPTH_LAG_SECONDS, RATE_WINDOW_SECONDS, SYNC_SECONDS
-from headrace.planner.autoscaler import Autoscaler, ScaledObject, unlucky_phase
+from headrace.planner.autoscaler import Autoscaler, ScaledObject
 from headrace.planner.timeline import Timeline, interpolate
+from headrace.planner.timings import timings
 from headrace.scenarios import Scenario
 
-_SHORT_SECONDS = 6 * 3600
 _TAIL_SECONDS = 86_400  # for this long after the last arrival, the autoscaler is still followed
 
 
@@ -40,14 +40,19 @@ class Pod:
 
 
 def predict(scenario: Scenario, pod: Pod, spec: ScaledObject, limit: int | None = None) -> Timeline:
-    """The run with the longest wait, among the moments at which the HPA's 15 s cycle could fall."""
-    several = scenario.duration <= _SHORT_SECONDS and spec.min_replicas < spec.max_replicas
-    phases = [
-        (unlucky_phase(scenario, SAMPLE_SECONDS if spec.rule else DEPTH_LAG_SECONDS) + shift) % SYNC_SECONDS
-        for shift in ((0, 5, 10) if several else (0,))
-    ]
-    runs = [run_fleet(scenario, pod, spec, phase, limit) for phase in phases]
-    return max(runs, key=lambda run: run.max_wait)
+    return worst(every_run(scenario, pod, spec, limit))
+
+
+def every_run(scenario: Scenario, pod: Pod, spec: ScaledObject, limit: int | None = None) -> list[Timeline]:
+    """A run for each timing of the autoscaler. A fixed fleet has only one."""
+    moments = timings(scenario, is_measured=bool(spec.rule))
+    moments = moments if spec.min_replicas < spec.max_replicas else moments[:1]
+    return [run_fleet(scenario, pod, spec, phase, limit, lag) for phase, lag in moments]
+
+
+def worst(runs: Iterable[Timeline]) -> Timeline:
+    """The run with the longest wait, and of several the dearest."""
+    return max(runs, key=lambda run: (round(run.max_wait, 2), run.pod_seconds))
 
 
 def opening_replicas(scenario: Scenario, pod: Pod, spec: ScaledObject) -> int:
@@ -59,11 +64,16 @@ def opening_replicas(scenario: Scenario, pod: Pod, spec: ScaledObject) -> int:
 
 
 def run_fleet(
-    scenario: Scenario, pod: Pod, spec: ScaledObject, phase: float, limit: int | None = None
+    scenario: Scenario,
+    pod: Pod,
+    spec: ScaledObject,
+    phase: float,
+    limit: int | None = None,
+    depth_lag: float = DEPTH_LAG_SECONDS,
 ) -> Timeline:
     """Run to the scenario's end, and on until the backlog is gone or the scenario has run twice."""
     fleet = _Fleet(scenario, pod, opening_replicas(scenario, pod, spec), limit)
-    scaler = Autoscaler(spec, fleet.replicas, phase)
+    scaler = Autoscaler(spec, fleet.replicas, phase, depth_lag)
     line = fleet.timeline
 
     def play(offset: float, until: float) -> None:
@@ -94,6 +104,9 @@ def periods(scenario: Scenario, until: float) -> Iterator[tuple[float, float, fl
 
 def _follow(fleet: "_Fleet", scaler: Autoscaler, spec: ScaledObject, end: float, rate: float) -> None:
     """The fleet and its autoscaler, at one rate until `end`."""
+    if spec.min_replicas == spec.max_replicas and fleet.now < fleet.scenario.duration:
+        fleet.advance(end, rate)  # nothing is left to decide
+        scaler.skip(end - scaler.next_step)
     calm_since = fleet.now
     while fleet.now < end and not fleet.is_done:
         fleet.advance(min(end, scaler.next_step), rate)

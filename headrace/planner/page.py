@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from headrace.config.scaling import ScalingConfig
+from headrace.core.units import format_duration
 from headrace.planner.timeline import Timeline, interpolate
 from headrace.scenarios import Scenario
 
@@ -52,6 +54,11 @@ def about(seconds: float | None) -> str:
 
 def pods(count: int) -> str:
     return f"{count:,} pod{'s' * (count != 1)}"
+
+
+def wait_target(scaling: ScalingConfig) -> str:
+    whose = f" of {scaling.wait_percentile:g}% of the messages" if scaling.late_share else ""
+    return f"the wait{whose} under {format_duration(scaling.max_wait)}"
 
 
 def chart(scenario: Scenario, runs: Mapping[str, Timeline], max_wait: float | None = None) -> Chart:

@@ -2,26 +2,24 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import product
 from typing import Any
 
 from headrace.config.scaling import MAX_REPLICAS
 from headrace.planner.autoscaler import ScaledObject
 from headrace.planner.deployment import Deployment
-from headrace.planner.fleet import predict
+from headrace.planner.fleet import every_run, periods, worst
+from headrace.planner.grid import USUAL_DEPTH_TARGET, Grid
+from headrace.planner.hpa import TOLERANCE
+from headrace.planner.shortlist import Candidate, Shortlist
 from headrace.planner.timeline import Timeline
 from headrace.scenarios import Scenario
 
-USUAL_DEPTH_TARGET = 100
-# The likeliest first, since a search of long scenarios may be cut short.
-_UTILIZATIONS = (0.9, 1.0, 0.8, 0.65, 0.5, 0.35)
-_SHARES_OF_MAX_WAIT = (0.5, 1, 0.25, 0.7, 0.125, 2, 0.03)
-_SCALE_DOWN_AFTER = (30.0, 120.0, 300.0)
-
-Progress = Callable[[int, int], bool]  # told the steps done and their total; answers whether to go on
+STEPS = 4
+_EQUAL_COST = 1.002
+_PRICE_OF_SAFETY = 1.03
+_MOST_CHECKS = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,10 @@ class Trial:
         return sum(run.pod_seconds for run in self.runs) / 3600
 
     @property
+    def pod_starts(self) -> int:
+        return sum(run.pod_starts for run in self.runs)
+
+    @property
     def max_wait(self) -> float:
         return max(run.max_wait for run in self.runs)
 
@@ -51,7 +53,6 @@ class Plan:
     fixed: Trial
     depth_only: Trial
     tuned_depth_only: Trial | None
-    complete: bool
 
     @property
     def rival(self) -> Trial | None:
@@ -64,115 +65,115 @@ class Plan:
 
 
 class Search:
-    """The config's `min_replicas` is a floor, and its ceiling and any `scale_up_step` are limits."""
+    """Ranks the whole grid by estimates, and then holds the favourite to the model itself.
+
+    The config's `min_replicas` is a floor, and its ceiling and any `scale_up_step` are limits.
+    """
 
     def __init__(self, deployment: Deployment, scenarios: Sequence[Scenario]) -> None:
         self.deployment, self.scenarios = deployment, scenarios
         self.floor, self.ceiling = deployment.scaling.min_replicas, deployment.scaling.max_replicas
-        self.step = deployment.queue.scaling.scale_up_step or self.ceiling
         self._pods = [deployment.pod(scenario) for scenario in scenarios]
+        self.grid = Grid(deployment, self._pods)
 
-    def plan(self, progress: Progress = lambda *_: True, *, keep_min: bool = False) -> Plan:
-        """With `keep_min`, `min_replicas` is not raised."""
+    def plan(self, stepped: Callable[[], object] = lambda: None, *, keep_min: bool = False) -> Plan:
+        """`stepped` is called up to `STEPS` times. With `keep_min`, `min_replicas` is not raised."""
         current = self.with_settings({})
-        usual = self._depth_only(USUAL_DEPTH_TARGET, self.floor)
+        usual = self.trial(ScaledObject(self.floor, self.ceiling, USUAL_DEPTH_TARGET))
         fixed = self.smallest_fixed(self.ceiling)
+        stepped()
         if not fixed.meets:
-            return Plan(None, current, fixed, usual, None, complete=True)
+            return Plan(None, current, fixed, usual, None)
 
         most = self.floor if keep_min else fixed.spec.min_replicas
-        best, tuned, complete = _cheapest(current), None, True
-        grid, targets = [*self._grid(), self.most_eager()], [*self._depth_targets(), USUAL_DEPTH_TARGET]
-        for done, settings in enumerate(grid):
-            if done and not (complete := progress(done, len(grid))):
-                break
-            best = self._improve(best, most, partial(self._configured, settings))
-            if done < len(targets):  # in step, so that a search cut short is still fair to the rival
-                tuned = self._improve(tuned, most, partial(self._depth_only, targets[done]))
-        if best:  # the default step is safer, where it costs nothing
-            gentler = {key: value for key, value in best.settings.items() if key != "scale_up_step"}
-            best = _cheapest(self.with_settings(gentler), best)
-        if most == fixed.spec.min_replicas:
-            best = _cheapest(best, fixed)
-        return Plan(best, current, fixed, usual, tuned, complete)
+        shortlist = Shortlist(self.deployment.queue, self.scenarios, self._pods)
+        own = self.grid.own()
+        meeting = shortlist.rank([*own, *self.grid.rival()], self.floor, most, stepped)
+        tuned = self._confirmed([c for c in meeting if not c.setting.keys], _leanest)
+        best = self._confirmed([c for c in meeting if c.setting.keys], self._favourite)
+        best = best or _cheapest(self.with_settings(own[-1].at(most).keys))
+        if current.meets and not (best and _is_better(best, current)):
+            best = current
+        stepped()
+        return Plan(best, current, fixed, usual, tuned)
 
     def with_settings(self, settings: dict[str, Any]) -> Trial:
         return self.trial(self.deployment.with_scaling(**settings).scaled_object, settings)
 
     def trial(self, spec: ScaledObject, settings: dict[str, Any] | None = None) -> Trial:
-        runs = tuple(predict(s, pod, spec) for s, pod in zip(self.scenarios, self._pods, strict=True))
         queue = self.deployment.queue
+        runs = [every_run(s, pod, spec) for s, pod in zip(self.scenarios, self._pods, strict=True)]
         meets = all(
-            run.max_wait <= queue.scaling.max_wait
-            and run.peak_backlog <= (queue.max_length or math.inf)
-            and run.drains
-            for run in runs
+            run.meets(queue.scaling) and run.peak_backlog <= (queue.max_length or math.inf)
+            for timings in runs
+            for run in timings
         )
-        return Trial(spec, runs, meets, settings or {})
+        return Trial(spec, tuple(map(worst, runs)), meets, settings or {})
 
     def smallest_fixed(self, most: int = MAX_REPLICAS) -> Trial:
         """The smallest fixed fleet that meets the target, or else one of `most` pods."""
-        peak = max(s.peak_rate / pod.throughput for s, pod in zip(self.scenarios, self._pods, strict=True))
+        peak = max(
+            rate / pod.slowed(factor).throughput
+            for scenario, pod in zip(self.scenarios, self._pods, strict=True)
+            for _, rate, factor in periods(scenario, scenario.duration)
+        )
         sizes = range(max(1, self.floor), min(most, max(math.ceil(peak), self.floor)) + 1)
         at = bisect_left(sizes, True, key=lambda n: self.trial(ScaledObject.fixed(n)).meets)
-        size = sizes[at] if at < len(sizes) else most
-        return self.trial(ScaledObject.fixed(size), {"min_replicas": size, "max_replicas": size})
+        return self.trial(ScaledObject.fixed(sizes[at] if at < len(sizes) else most))
 
-    def most_eager(self) -> dict[str, Any]:
-        """The settings of the search that add pods soonest and keep them longest."""
-        return list(self._grid())[-1] | {"target_backlog": min(self._depth_targets())}
+    def _confirmed(
+        self, candidates: list[Candidate], pick: Callable[[list[Candidate]], Candidate]
+    ) -> Trial | None:
+        """The first pick that meets the target in the model itself."""
+        for _ in range(_MOST_CHECKS):
+            if not candidates:
+                break
+            chosen = pick(candidates)
+            trial = self.trial(chosen.setting.spec, chosen.setting.keys)
+            if trial.meets:
+                return trial
+            # The estimates were too kind at this minimum, so those that were as close go with it.
+            minimum, wait = chosen.setting.spec.min_replicas, chosen.longest_wait
+            candidates = [
+                other
+                for other in candidates
+                if other.setting.spec.min_replicas != minimum
+                or (other.late, other.longest_wait) < (chosen.late, wait)
+            ]
+        return None
 
-    def _depth_targets(self) -> list[int]:
-        pod = min(self._pods, key=lambda pod: pod.throughput)
-        waiting = pod.throughput * self.deployment.queue.scaling.max_wait
-        running = self.deployment.sizing.prefetch.concurrency
-        return list(dict.fromkeys(_two_digits(running + waiting * share) for share in _SHARES_OF_MAX_WAIT))
+    def _favourite(self, candidates: list[Candidate]) -> Candidate:
+        """Of the cheapest, the one with most margin. Safety at any steady rate may cost a little more."""
+        affordable = _within(candidates, _PRICE_OF_SAFETY)
+        safe = [candidate for candidate in affordable if self._holds_any_steady_rate(candidate.setting.spec)]
+        equals = _within(safe or affordable, _EQUAL_COST)
+        return max(equals, key=lambda c: (-c.late, -round(c.longest_wait, 1), -c.rank[1], c.rank[0]))
 
-    def _utilizations(self) -> list[float]:
-        # The target is a share of the config's throughput, which a scenario's handler times may not reach.
-        reach = min(pod.throughput for pod in self._pods) / self.deployment.scaling.throughput
-        return list(
-            dict.fromkeys(min(1.0, max(0.01, int(u * reach * 100 + 1e-6) / 100)) for u in _UTILIZATIONS)
-        )
+    def _holds_any_steady_rate(self, spec: ScaledObject) -> bool:
+        """The HPA ignores a metric up to 10% over its target, so a fleet can stay too small for hours."""
+        throughput = min(pod.throughput for pod in self._pods)
+        if spec.rule or (spec.rate_target or math.inf) * (1 + TOLERANCE) <= throughput:
+            return True
+        waiting = spec.depth_target * (1 + TOLERANCE) - self.deployment.sizing.prefetch.concurrency
+        return waiting <= throughput * self.deployment.queue.scaling.max_wait * (1 - TOLERANCE)
 
-    def _configured(self, settings: dict[str, Any], min_replicas: int) -> Trial:
-        return self.with_settings({"min_replicas": min_replicas} | settings)
 
-    def _depth_only(self, target: int, min_replicas: int) -> Trial:
-        return self.trial(ScaledObject(min_replicas, self.ceiling, target))
+def _leanest(candidates: list[Candidate]) -> Candidate:
+    return min(candidates, key=lambda candidate: candidate.pod_seconds)
 
-    def _grid(self) -> Iterator[dict[str, Any]]:
-        axes = list(enumerate(self._utilizations())), list(enumerate(self._depth_targets()))
-        points = product(*axes, enumerate(_SCALE_DOWN_AFTER))
-        for (_, share), (_, depth), (_, after) in sorted(points, key=lambda p: sum(rank for rank, _ in p)):
-            yield {
-                "target_backlog": depth,
-                "target_utilization": share,
-                "scale_up_step": self.step,
-                "scale_down_after": after,
-            }
 
-    def _improve(self, best: Trial | None, most: int, with_min: Callable[[int], Trial]) -> Trial | None:
-        """`best`, or something cheaper at the lowest minimum that meets the target."""
-        low, high = self.floor, most
-        if best:
-            high = min(high, int(best.pod_hours * 3600 / sum(s.duration for s in self.scenarios)))
-        size = low
-        while low <= high:
-            trial = with_min(size)
-            if trial.meets or (best and trial.pod_hours >= best.pod_hours):
-                best, high = _cheapest(best, trial), size - 1
-            else:
-                low = size + 1
-            size = (low + high) // 2
-        return best
+def _within(candidates: list[Candidate], factor: float) -> list[Candidate]:
+    most = _leanest(candidates).pod_seconds * factor
+    return [candidate for candidate in candidates if candidate.pod_seconds <= most]
+
+
+def _is_better(found: Trial, current: Trial) -> bool:
+    if found.pod_hours * _EQUAL_COST < current.pod_hours:
+        return True
+    return found.pod_hours <= current.pod_hours * _EQUAL_COST and found.max_wait < current.max_wait - 0.1
 
 
 def _cheapest(*trials: Trial | None) -> Trial | None:
     return min(
         (t for t in trials if t and t.meets), key=lambda trial: round(trial.pod_hours, 6), default=None
     )
-
-
-def _two_digits(count: float) -> int:
-    return max(1, int(float(f"{count:.2g}")))

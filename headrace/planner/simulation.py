@@ -1,14 +1,17 @@
 """What `headrace simulate` says of a fixed capacity and of a fleet: JSON for programs, a page for people."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+from headrace.config.scaling import ScalingConfig
 from headrace.core.units import format_duration, format_rate, format_size
 from headrace.planner.deployment import Deployment
-from headrace.planner.fleet import predict
+from headrace.planner.fleet import every_run, predict, run_fleet, worst
 from headrace.planner.levelling import level, required_limit
 from headrace.planner.page import Page, about, chart, pods
 from headrace.planner.timeline import Timeline
+from headrace.planner.timings import timings
 from headrace.scenarios import Scenario
 
 Facts = dict[str, Any]
@@ -31,45 +34,84 @@ def at_capacity(scenario: Scenario, capacity: float, limit: int | None, size: fl
 
 
 def with_fleet(scenario: Scenario, deployment: Deployment, limit: int | None) -> tuple[Facts, Page]:
-    pod, spec, max_wait = (
-        deployment.pod(scenario),
-        deployment.scaled_object,
-        deployment.queue.scaling.max_wait,
-    )
-    unlimited = predict(scenario, pod, spec)
-    run = unlimited if limit is None else predict(scenario, pod, spec, limit)
+    pod, spec, scaling = deployment.pod(scenario), deployment.scaled_object, deployment.queue.scaling
+    runs = every_run(scenario, pod, spec, limit)
+    run = worst(runs)
+    unlimited = run if limit is None else predict(scenario, pod, spec)
     most = min(pod.capacity(spec.max_replicas), scenario.dependency_capacity)
     required = math.ceil(round(unlimited.peak_backlog, 6)) if unlimited.drains else None
     size = scenario.mean_size or deployment.queue.message_size
     reached = min(max(1, run.peak_replicas) * pod.throughput, most)
     facts = _facts(scenario, run, predict(scenario, pod, spec, 0), reached, required, size)
+    others = timings(scenario, is_measured=bool(spec.rule), at_least_three=True)[len(runs) :]
     facts |= {
         "queue": deployment.name,
         "queue_limit": limit,
-        "meets_max_wait": run.max_wait <= max_wait and facts["drains"] and not facts["dropped"],
+        "meets_max_wait": all(one.meets(scaling) for one in runs) and not facts["dropped"],
+        "late_share": round(max(one.late_share(scaling.max_wait) for one in runs), 6),
         "pod_hours": run.pod_seconds / 3600,
+        "pod_starts": run.pod_starts,
         "peak_replicas": run.peak_replicas,
+        "range": _range([*runs, *(run_fleet(scenario, pod, spec, at, limit, lag) for at, lag in others)]),
         "replicas": [{"seconds": time, "replicas": count} for time, count in run.replicas],
     }
     verdict = _verdict(scenario, facts, most)
     if facts["drains"] and not facts["dropped"]:
-        side = "within" if facts["meets_max_wait"] else "over"
-        verdict += f" That is {side} max_wait ({format_duration(max_wait)})."
-    rows = [
-        ["Replicas", f"{run.replicas[0][1]:,} at first, {run.peak_replicas:,} at most"],
-        ["Pod-hours", f"{facts['pod_hours']:,.2f}"],
-    ]
+        verdict += _against_target(facts, scaling)
     notes = [
         f"A pod handles {format_rate(pod.throughput)} and starts in {format_duration(pod.startup_time)}; "
         f"the fleet has from {spec.min_replicas:,} to {pods(spec.max_replicas)}.",
+        "The prediction is for the timing of the autoscaler with the longest wait. The range is over all "
+        "timings tried, and a real run can fall anywhere in it.",
         *_notes(scenario, facts, most),
         *deployment.cautions([scenario]),
     ]
     if not facts["meets_max_wait"]:
         notes.append("`headrace plan` looks for settings that meet max_wait, and says what is in the way.")
     title = f"{scenario.name} on the autoscaled fleet of {deployment.name}"
-    charts = [chart(scenario, {"predicted": run}, max_wait)]
-    return facts, Page(title, verdict, _table(facts) + rows, notes, charts=charts)
+    charts = [chart(scenario, {"predicted": run}, scaling.max_wait)]
+    return facts, Page(title, verdict, _fleet_table(facts), notes, charts=charts)
+
+
+def _range(runs: list[Timeline]) -> dict[str, list[float]]:
+    figures: dict[str, list[float]] = {
+        "peak_backlog": [round(run.peak_backlog) for run in runs],
+        "peak_replicas": [run.peak_replicas for run in runs],
+        "pod_hours": [run.pod_seconds / 3600 for run in runs],
+        "max_wait_seconds": [round(run.max_wait, 3) for run in runs],
+    }
+    return {name: [min(values), max(values)] for name, values in figures.items()}
+
+
+def _against_target(facts: Facts, scaling: ScalingConfig) -> str:
+    limit, meets = f"max_wait ({format_duration(scaling.max_wait)})", facts["meets_max_wait"]
+    if scaling.late_share:
+        allows = "allows" if meets else "does not allow"
+        return (
+            f" {facts['late_share']:.2%} of the messages wait over {limit}, which wait_percentile {allows}."
+        )
+    return f" That is {'within' if meets else 'over'} {limit}."
+
+
+def _fleet_table(facts: Facts) -> list[list[str]]:
+    rows = [
+        *_table(facts),
+        ["Replicas", f"{facts['replicas'][0]['replicas']:,} at first, {facts['peak_replicas']:,} at most"],
+        ["Pod-hours", f"{facts['pod_hours']:,.2f}"],
+        ["Pod starts", f"{facts['pod_starts']:,}"],
+    ]
+
+    def span(name: str, show: Callable[[float], str]) -> str:
+        return "–".join(map(show, facts["range"][name]))
+
+    spans = {
+        "": "range",
+        "Peak backlog": span("peak_backlog", "{:,}".format),
+        "Longest wait": span("max_wait_seconds", about),
+        "Replicas": span("peak_replicas", "{:,}".format),
+        "Pod-hours": span("pod_hours", "{:,.2f}".format),
+    }
+    return [[name, f"{value} ({spans[name]})" if name in spans else value] for name, value in rows]
 
 
 def _facts(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
+from headrace.config.scaling import ScalingConfig
 from headrace.core.percentiles import percentiles
 
 _WAIT_SAMPLES = 4000
@@ -50,6 +51,10 @@ class Timeline:
         return max((count for _, count in self.replicas), default=0)
 
     @property
+    def pod_starts(self) -> int:
+        return sum(max(0, after - before) for (_, before), (_, after) in pairwise(self.replicas))
+
+    @property
     def drains(self) -> bool:
         return self.backlog[-1] < 0.5
 
@@ -76,13 +81,21 @@ class Timeline:
 
     @cached_property
     def max_wait(self) -> float:
-        # The wait is linear between points, so the longest is that of a whole message beside one.
-        busy = [at for at, pair in enumerate(pairwise(self.backlog)) if any(pair)]
-        counts = {
-            curve[at + side] for curve in (self.admitted, self._started) for at in busy for side in (0, 1)
-        }
-        positions = {math.floor(count + side) + 0.5 for count in counts for side in (-0.5, 0.5)}
-        return max((self.wait_of(at) for at in positions if 0 < at <= self.admitted[-1]), default=0.0)
+        return max((wait for _, wait in self._waits), default=0.0)
+
+    def late_share(self, limit: float) -> float:
+        """The share of the messages that wait longer than `limit`."""
+        late = 0.0
+        for (first, one), (last, other) in pairwise(self._waits):
+            if (longer := max(one, other)) > limit:
+                late += (last - first) * (
+                    1 if min(one, other) > limit else (longer - limit) / abs(one - other)
+                )
+        return min(1.0, max(late, self.max_wait > limit) / max(1.0, self.admitted[-1] - self.admitted[0]))
+
+    def meets(self, scaling: ScalingConfig) -> bool:
+        """Whether the backlog goes, and `max_wait` holds for `wait_percentile` of the messages."""
+        return self.drains and self.late_share(scaling.max_wait) <= scaling.late_share
 
     def wait_percentiles(self) -> dict[str, float]:
         before = round(self.admitted[0])  # when these came is not known
@@ -92,6 +105,16 @@ class Timeline:
             self.wait_of(before + int((at + 0.5) * total / samples) + 0.5) for at in range(samples)
         )
         return {name: wait for name, wait in waits.items() if name != "max"}  # a sample can miss the longest
+
+    @cached_property
+    def _waits(self) -> list[tuple[float, float]]:
+        """Positions and their waits. The wait is linear between points, so whole messages beside them do."""
+        busy = [at for at, pair in enumerate(pairwise(self.backlog)) if any(pair)]
+        counts = {
+            curve[at + side] for curve in (self.admitted, self._started) for at in busy for side in (0, 1)
+        }
+        positions = {math.floor(count + side) + 0.5 for count in counts for side in (-0.5, 0.5)}
+        return [(at, self.wait_of(at)) for at in sorted(positions) if 0 < at <= self.admitted[-1]]
 
     @cached_property
     def _started(self) -> list[float]:

@@ -13,9 +13,8 @@ PAGE = (Path(__file__).parents[2] / "docs/planner.md").read_text()
 
 
 @pytest.fixture(autouse=True)
-def no_config_and_no_hurry(tmp_path, monkeypatch):
+def no_config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("headrace.cli.plan.SEARCH_SECONDS", 1000)
 
 
 def output(line):
@@ -43,10 +42,10 @@ def test_the_commands_run(line):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", built_in_names())
 def test_the_published_savings_are_current(name):
-    plain, larger = (json.loads(output(f"plan {name} --scale {scale} --json")) for scale in (1, 5))
-    hours = [
-        f"{plain[key]['pod_hours']:.2f}" + ", too slow" * (not plain[key]["meets_max_wait"])
+    facts = json.loads(output(f"plan {name} --json"))
+    cells = [
+        f"{facts[key]['pod_hours']:.2f} ({facts[key]['pod_starts']})"
+        + ", too slow" * (not facts[key]["meets_max_wait"])
         for key in ("planned", "fixed", "depth_only", "tuned_depth_only")
     ]
-    savings = [f"{round(100 * facts['saving'])}%" for facts in (plain, larger)]
-    assert " | ".join([f"`{name}`", *hours, *savings]) in PAGE
+    assert " | ".join([f"`{name}`", *cells, f"{round(100 * facts['saving'])}%"]) in PAGE

@@ -25,13 +25,13 @@ def test_the_snippet_pasted_into_the_config_meets_the_target_in_every_scenario()
     assert sum(run["pod_hours"] for run in runs) == pytest.approx(facts["planned"]["pod_hours"])
 
 
-@pytest.mark.parametrize("name", ["spike", "black-friday", "slow-orders", "mixed-sizes"])
-def test_a_short_burst_takes_30_percent_fewer_pod_hours_than_any_rival(name):
-    facts, _ = plan(deployment(), load(name))
-    rivals = [facts[key] for key in ("fixed", "depth_only", "tuned_depth_only")]
-    cheapest = min(rival["pod_hours"] for rival in rivals if rival["meets_max_wait"])
-    assert facts["saving"] == pytest.approx(1 - facts["planned"]["pod_hours"] / cheapest)
-    assert facts["saving"] > 0.3
+def test_the_saving_is_against_a_rival_with_its_best_behavior():
+    facts, _ = plan(deployment(), load("mixed-sizes"))
+    planned, tuned = facts["planned"], facts["tuned_depth_only"]
+    assert facts["saving"] == pytest.approx(1 - planned["pod_hours"] / tuned["pod_hours"])
+    assert tuned["meets_max_wait"] and abs(facts["saving"]) < 0.2
+    assert tuned["pod_hours"] < 0.7 * facts["fixed"]["pod_hours"]
+    assert planned["pod_starts"] < tuned["pod_starts"]
 
 
 def test_settings_that_cannot_be_bettered_are_spelled_out():
@@ -81,7 +81,39 @@ def test_a_plan_scales_to_zero_only_where_the_config_allows_it():
         assert facts["planned"]["min_replicas"] == floor
 
 
-def test_a_search_that_is_cut_short_still_answers_and_says_so():
-    facts, page = plan(deployment(), SPIKE, progress=lambda *_: False)
-    assert (facts["meets_max_wait"], facts["complete"]) == (True, False)
-    assert "Time ran out" in " ".join(page.notes)
+def test_of_equally_cheap_settings_the_plan_takes_one_that_holds_on_another_day():
+    # Nothing here calls on the backlog target or the step, so the laxest ones cost the same.
+    quiet = steps((1800, 100), (1800, 280), (1800, 100))
+    settings = plan(deployment(startup_time="10s"), quiet)[0]["settings"]
+    busy = steps((600, 100), (600, 4400), (600, 100), (600, 1500), (3600, 1640))
+    assert with_fleet(busy, deployment(startup_time="10s", **settings), None)[0]["meets_max_wait"]
+
+
+def test_a_plan_never_lowers_the_ceiling():
+    facts, _ = plan(deployment(max_wait="2s"), SPIKE)
+    assert facts["planned"]["min_replicas"] == 7
+    assert "max_replicas" not in facts["settings"]
+
+
+def test_slow_starts_get_a_window_that_bridges_the_gaps_between_bursts():
+    waves = steps(*[(120, 1000), (420, 10)] * 8, (7200, 10))
+    facts, _ = plan(deployment(startup_time="2m"), waves)
+    assert (facts["settings"]["scale_down_after"], facts["planned"]["min_replicas"]) == ("10m", 1)
+
+
+def test_a_plan_lets_the_share_of_wait_percentile_be_late_and_saves_by_it():
+    day = steps((10_000, 100), (300, 1000), (10_000, 100))
+    strict, lenient = (plan(deployment(startup_time="1m", wait_percentile=p), day)[0] for p in (100, 95))
+    assert strict["planned"]["late_share"] == 0 < lenient["planned"]["late_share"] <= 0.05
+    assert lenient["planned"]["pod_hours"] < strict["planned"]["pod_hours"] / 2
+
+
+def test_a_plan_in_measured_mode_leaves_the_safety_net_alone():
+    facts, _ = plan(deployment(mode="measured"), load("slow-orders"))
+    assert set(facts["settings"]) == {"min_replicas", "target_utilization", "scale_down_after"}
+    assert facts["planned"]["pod_hours"] < facts["current"]["pod_hours"]
+
+
+def test_a_dependency_that_binds_is_named():
+    facts, page = plan(deployment(), steps((600, 1000), dependency_capacity=600))
+    assert (facts["binds"], "600/s" in page.verdict) == ("dependency", True)
