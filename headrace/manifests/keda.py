@@ -121,9 +121,7 @@ def _triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
 
 def _measured_trigger(fleet: Fleet, setup: PodSetup) -> Object:
     metadata = {
-        "url": Because(
-            scaler_url(fleet, setup), "An overlay that renames or moves the Service must patch this."
-        ),
+        "url": scaler_url(fleet, setup),
         "valueLocation": "replicas",
         "targetValue": Because("1", fleet.scaling.reasons["rule"]),
     }

@@ -34,7 +34,10 @@ def write_manifests(config: Config, fleets: list[Fleet], site: Site, folder: Pat
     running_image = rabbitmq.image_in(earlier)
     notes = list(_notes(site, running_image, plain_hpas & set(map(site.name_of, fleets))))
     if site.autoscaler == "keda" and not (helm or site.namespace) and any(f.scaling.rule for f in fleets):
-        notes.append("KEDA will look for the scaler in the namespace default. For another, pass --namespace.")
+        notes.append(
+            "KEDA will look for the scaler in the namespace default. For another, pass --namespace, "
+            "or set it in an overlay."
+        )
     site = replace(
         site,
         rabbitmq_image=site.rabbitmq_image or running_image,

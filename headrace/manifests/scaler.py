@@ -10,6 +10,7 @@ from headrace.manifests.pods import SMALL, container, deployment, disruption_bud
 from headrace.manifests.render import Because
 from headrace.manifests.site import Object
 
+NAMESPACE = "headrace/namespace"  # kustomize updates this annotation even where an object has no namespace
 _GRACE_SECONDS = 20
 _WARM_SECONDS = 30
 
@@ -26,10 +27,12 @@ def scaler_objects(fleets: list[Fleet], setup: PodSetup) -> list[Object]:
         "terminationGracePeriodSeconds": Because(_GRACE_SECONDS, "A scaler exits within 15s."),
         "containers": [container(setup, "scaler", args, resources) | probes],
     }
-    service = {
+    routing = {
         "selector": {NAME_LABEL: name},
         "ports": [{"name": "metrics", "port": setup.port, "targetPort": "metrics"}],
     }
+    service = setup.site.object("v1", "Service", name, spec=routing)
+    service["metadata"]["annotations"] = {NAMESPACE: Because(_namespace(setup), "Where KEDA looks for it.")}
     return [
         deployment(
             setup,
@@ -42,15 +45,19 @@ def scaler_objects(fleets: list[Fleet], setup: PodSetup) -> list[Object]:
                 _WARM_SECONDS, "In a rollout, a new one measures before an old one goes."
             ),
         ),
-        setup.site.object("v1", "Service", name, spec=service),
+        service,
         disruption_budget(setup.site, name),
     ]
 
 
 def scaler_url(fleet: Fleet, setup: PodSetup) -> str:
     """With a namespace, because KEDA calls from another."""
-    host = f"{_name(setup)}.{setup.site.runs_in or 'default'}.svc"
+    host = f"{_name(setup)}.{_namespace(setup)}.svc"
     return f"http://{host}:{setup.port}/scale/{quote(fleet.queue, safe='')}"
+
+
+def _namespace(setup: PodSetup) -> str:
+    return setup.site.runs_in or "default"
 
 
 def _name(setup: PodSetup) -> str:

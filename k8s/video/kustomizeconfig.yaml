@@ -19,3 +19,9 @@ nameReference:
     fieldSpecs:
       - kind: TriggerAuthentication
         path: spec/configMapTargetRef/name
+varReference:
+  - kind: ScaledObject
+    path: spec/triggers/metadata/url
+namespace:
+  - kind: Service
+    path: metadata/annotations/headrace\/namespace

@@ -124,7 +124,7 @@ def tool(name, *args):
     done = subprocess.run([program, *map(str, args)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stdout + done.stderr)
-    assert not done.stderr
+    assert all("'vars' is deprecated" in line for line in done.stderr.splitlines())
     return done.stdout
 
 

@@ -108,15 +108,15 @@ def test_an_overlay_can_be_applied_again_and_again_although_a_job_cannot_change(
     (tmp_path / "overlay").mkdir()
 
     def apply(toml, tag):
-        generate(tmp_path, toml)
+        generate(tmp_path, f'{toml}[queues.resize.scaling]\nmode = "measured"')
         overlay = {"namePrefix": "eu-", "resources": ["../out"], "images": [{"name": "shop", "newTag": tag}]}
         (tmp_path / "overlay/kustomization.yaml").write_text(json.dumps(overlay))
         cluster.kubectl("apply", "--validate=strict", "-k", tmp_path / "overlay", "-n", namespace)
         return rollouts(cluster, namespace)
 
-    assert apply(SETTINGS, "1") == apply(SETTINGS, "1") == ([1, 1], 1)
-    assert apply(BOUND, "1") == ([2, 1], 2)
-    assert apply(BOUND, "2") == ([3, 1], 3)
+    assert apply(SETTINGS, "1") == apply(SETTINGS, "1") == ([1, 1, 1], 1)
+    assert apply(BOUND, "1") == ([2, 1, 1], 2)
+    assert apply(BOUND, "2") == ([3, 1, 2], 3)
 
 
 def test_helm_installs_upgrades_and_rolls_back_the_chart_and_leaves_the_replicas_alone(cluster, tmp_path):

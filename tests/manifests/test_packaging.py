@@ -35,7 +35,7 @@ def comparable(text):
 @pytest.mark.parametrize(
     ("toml", "flags"),
     [
-        (f"{SETTINGS}{BUS}[jobs]", ["--rabbitmq"]),
+        (f'{SETTINGS}{BUS}[jobs]\n[queues.orders.scaling]\nmode = "measured"', ["--rabbitmq"]),
         ("".join(f'[queues."{name}"]\n' for name in AWKWARD_NAMES), ["--autoscaler", "hpa"]),
     ],
     ids=["settings", "names"],
@@ -94,6 +94,24 @@ def test_a_name_prefix_and_a_generated_secret_keep_kedas_references_whole(tmp_pa
     login = found["TriggerAuthentication", "eu-headrace"]["spec"]
     assert all(("Secret", each["name"]) in found for each in login["secretTargetRef"])
     assert ("ConfigMap", login["configMapTargetRef"][0]["name"]) in found
+
+
+@pytest.mark.parametrize(
+    ("flags", "overlay", "host"),
+    [
+        ([], {}, "headrace-scaler.default"),
+        ([], {"namePrefix": "eu-", "namespace": "prod"}, "eu-headrace-scaler.prod"),
+        (["--namespace", "shop"], {"nameSuffix": "-eu"}, "headrace-scaler-eu.shop"),
+        (["--namespace", "shop"], {"namespace": "prod"}, "headrace-scaler.prod"),
+    ],
+)
+def test_the_scalers_url_follows_an_overlays_name_and_namespace(tmp_path, flags, overlay, host):
+    generate(tmp_path, '[queues."a b".scaling]\nmode = "measured"\n[queues.fixed]', *flags)
+    (tmp_path / "eu").mkdir()
+    (tmp_path / "eu/kustomization.yaml").write_text(json.dumps(overlay | {"resources": ["../out"]}))
+    text = tool("kustomize", "build", tmp_path / "eu")
+    assert re.findall(r" url: (http.*)", text) == [f"http://{host}.svc:9808/scale/a%20b"]
+    assert run("check", "-", "--strict", "--config", tmp_path / "headrace.toml", stdin=text).exit_code == 0
 
 
 def test_the_manuals_replacement_keeps_the_brokers_name_under_a_prefix(tmp_path):

@@ -1,0 +1,63 @@
+"""What kustomize has to be told, so that KEDA's references follow an overlay's names and namespace."""
+
+import json
+
+from headrace.manifests.render import Because, plain
+from headrace.manifests.scaler import NAMESPACE
+from headrace.manifests.site import Object
+
+# The kind that is referred to, and each kind and field of KEDA's that names one.
+_REFERENCES = {
+    "Deployment": [
+        ("ScaledObject", "spec/scaleTargetRef/name"),
+        ("ScaledObject", "spec/advanced/horizontalPodAutoscalerConfig/name"),
+    ],
+    "TriggerAuthentication": [("ScaledObject", "spec/triggers/authenticationRef/name")],
+    "Secret": [("TriggerAuthentication", "spec/secretTargetRef/name")],
+    "ConfigMap": [("TriggerAuthentication", "spec/configMapTargetRef/name")],
+}
+
+
+def configuration() -> Object:
+    """The file that a kustomization lists under `configurations`."""
+    references = [
+        {"kind": kind, "fieldSpecs": [{"kind": referrer, "path": path} for referrer, path in fields]}
+        for kind, fields in _REFERENCES.items()
+    ]
+    return {
+        "nameReference": Because(references, "With these, an overlay's namePrefix reaches KEDA too."),
+        "varReference": [{"kind": "ScaledObject", "path": "spec/triggers/metadata/url"}],
+        "namespace": [{"kind": "Service", "path": "metadata/annotations/" + NAMESPACE.replace("/", "\\/")}],
+    }
+
+
+def scaler_references(objects: list[Object]) -> Object:
+    """A kustomization's entries that put the final name and namespace of the scaler into KEDA's URLs.
+
+    The objects keep their literal URLs, so they also work without kustomize.
+    """
+    service = next((found for found in objects if found["kind"] == "Service"), None)
+    if service is None:
+        return {}
+    name, namespace = service["metadata"]["name"], plain(service["metadata"]["annotations"][NAMESPACE])
+    fields = {f"{name}-name": "metadata.name", f"{name}-namespace": f"metadata.annotations.{NAMESPACE}"}
+    source = {"apiVersion": "v1", "kind": "Service", "name": name}
+    variables = [{"name": key, "objref": source, "fieldref": {"fieldPath": at}} for key, at in fields.items()]
+    host = ".".join(f"$({key})" for key in fields)
+    patches = [
+        _url_patch(found, position, plain(trigger["metadata"]["url"]).replace(f"{name}.{namespace}", host, 1))
+        for found in objects
+        if found["kind"] == "ScaledObject"
+        for position, trigger in enumerate(plain(found["spec"]["triggers"]))
+        if trigger["type"] == "metrics-api"
+    ]
+    why = (
+        "kustomize warns that vars are deprecated, but nothing else lets an overlay's names reach into a URL."
+    )
+    return {"vars": Because(variables, why), "patches": patches}
+
+
+def _url_patch(scaled_object: Object, trigger: int, url: str) -> Object:
+    change = {"op": "replace", "path": f"/spec/triggers/{trigger}/metadata/url", "value": url}
+    target = {"kind": "ScaledObject", "name": scaled_object["metadata"]["name"]}
+    return {"target": target, "patch": json.dumps([change])}
