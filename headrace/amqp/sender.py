@@ -54,11 +54,13 @@ class Sender:
         await (await self.send(route, properties, body))
 
     async def send(
-        self, route: bytes, properties: bytes, body: bytes, confirm: asyncio.Future[None] | None = None
+        self, route: bytes, properties: bytes, body: bytes, future: asyncio.Future[None] | None = None
     ) -> asyncio.Future[None]:
-        """Wait for a connection and for room in the window. The future, or `confirm`, has the outcome."""
-        if confirm is None:
-            confirm = asyncio.get_running_loop().create_future()
+        """Wait for a connection and for room in the window. The future has the outcome.
+
+        A caller may bring its own future, which it must end itself if this call is cancelled.
+        """
+        confirm = future or asyncio.get_running_loop().create_future()
         self._unanswered.add(confirm)
         channel = self._channel
         try:
@@ -70,7 +72,8 @@ class Sender:
             self._resolve(confirm, error)
         except BaseException:
             self._unanswered.discard(confirm)
-            confirm.cancel()
+            if not future:
+                confirm.cancel()
             raise
         else:
             self._deadlines.add(confirm)

@@ -79,19 +79,16 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     # It must be a real thread under gevent too. In a greenlet, all the others would see a running
     # event loop, and Django would refuse to run their queries.
     new_lock, new_thread = _thread.allocate_lock, _thread.start_new_thread
-    new_loop: Callable[[], asyncio.AbstractEventLoop] = uvloop.new_event_loop
     if _under_gevent():
         from gevent.monkey import get_original
 
         new_lock, new_thread = get_original("_thread", ["allocate_lock", "start_new_thread"])
-        new_loop = (
-            asyncio.SelectorEventLoop
-        )  # it waits through gevent, so what gevent has patched works in it
     pid, started, failure = os.getpid(), new_lock(), []
 
     def serve() -> None:
         try:
-            loop = _loops[pid] = new_loop()
+            # uvloop waits and resolves names by itself, with nothing that gevent patches.
+            loop = _loops[pid] = uvloop.new_event_loop()
         except OSError as error:  # no file descriptor is left
             failure.append(error)
             return

@@ -23,7 +23,8 @@ from tests.support.waiting import until
 def run(program, vhost):
     """What the program prints. It must end well, and print no warning."""
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(program)]
-    done = subprocess.run(command, env=vhost.env(), capture_output=True, text=True, timeout=120)
+    env = vhost.env(HEADRACE_BROKER__URL=vhost.url.replace(HOST, "localhost"))  # a name, to be resolved
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
 

@@ -6,8 +6,9 @@ import pytest
 from prometheus_client import REGISTRY
 
 from headrace import Config, Publisher, SyncPublisher
-from headrace.publisher import PublishRefused, PublishReturned, confirm
+from headrace.publisher import PublishRefused, PublishReturned, PublishUnknown, RequestTimeout, confirm
 from headrace.publisher.recording import recording
+from tests.support.proxy import Proxy
 from tests.support.running import other_client, ready, take
 from tests.support.waiting import async_until
 
@@ -36,6 +37,21 @@ async def test_a_missing_exchange_is_refused_and_costs_other_messages_nothing(vh
         results = await asyncio.gather(*work, return_exceptions=True)
     assert [type(result) for result in results] == ([PublishRefused] + [str] * 19) * 5
     assert "no exchange 'missing'" in str(results[0]) and await ready(vhost, "q") == 95
+
+
+@pytest.mark.slow
+async def test_every_way_to_send_ends_at_its_timeout_when_the_broker_stalls(vhost):
+    with Proxy(vhost.url) as proxy:
+        async with Publisher(vhost.config(broker={"url": proxy.url}), timeout=1) as publisher:
+            proxy.stall()
+            results = await asyncio.gather(
+                publisher.publish_to("amq.topic", "k", b""),
+                publisher.publish("q", b"", delay=1),
+                publisher.request("q", b"", timeout=0.5),
+                return_exceptions=True,
+            )
+            proxy.cut()
+    assert [type(result) for result in results] == [PublishUnknown, PublishUnknown, RequestTimeout]
 
 
 @pytest.mark.parametrize(
