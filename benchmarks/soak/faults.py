@@ -2,19 +2,38 @@
 
 import asyncio
 import json
+import signal
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
 from benchmarks.soak.load import Load
+from benchmarks.soak.login import Login
+from benchmarks.soak.network import PrivateNetwork
+from headrace import Config
 from headrace.core.errors import HeadraceError
 from headrace.local.broker import LocalBroker
 from headrace.local.workers import WorkerGroup
+from headrace.operations.dead_letters import DeadLetters
+from headrace.operations.letters import Selection
 from headrace.publisher.ledger import Ledger
 from tests.support.proxy import Proxy
 
-# Of every 20 faults. A broker takes many seconds to start, so its faults are the rarer.
-WEIGHTS = {"kill_worker": 6, "stop_worker": 5, "cut_connections": 6, "kill_leader": 2, "rolling_restart": 1}
+# Of every 20 faults. Those that take long are the rarer.
+WEIGHTS = {
+    "kill_worker": 5,
+    "stop_worker": 4,
+    "cut_connections": 4,
+    "kill_leader": 2,
+    "rolling_restart": 1,
+    "partition": 1,
+    "freeze_leader": 1,
+    "rotate_password": 1,
+    "delivery_limit": 1,
+}
+# The other nodes elect a new leader within the first, and give the silent one up within the last.
+OUTAGE_SECONDS = (15, 30, 80)
 RECOVERY_LIMIT = 120
 
 
@@ -37,6 +56,10 @@ class Faults:
     load: Load
     ledger: Ledger
     random: Random
+    config: Config
+    login: Login
+    network: PrivateNetwork | None
+    outages: Sequence[float]
 
     async def kill_worker(self) -> float:
         """SIGKILL, and a replacement at once."""
@@ -79,6 +102,55 @@ class Faults:
             longest = max(longest, await self.recovery(since))
             await self._restart(node)
         return longest
+
+    async def partition(self) -> float:
+        """The node that leads the queue loses the other two, and keeps its clients. Timed from the repair."""
+        assert self.network
+        leader = await asyncio.to_thread(self._leader)
+        with self.network.cut_off(leader):
+            await self._outlast(leader)
+        return await self.recovery()
+
+    async def freeze_leader(self) -> float:
+        """SIGSTOP for the node that leads the queue, and later SIGCONT, from which it is timed."""
+        leader = await asyncio.to_thread(self._leader)
+        leader.process.signal(signal.SIGSTOP)
+        try:
+            await self._outlast(leader)
+        finally:
+            leader.process.signal(signal.SIGCONT)
+        return await self.recovery()
+
+    async def rotate_password(self) -> float:
+        """The password changes and every connection is cut. The file follows a second later."""
+        password, since = await asyncio.to_thread(self.login.change), time.monotonic()
+        for proxy in self.proxies:
+            proxy.cut()
+        await asyncio.sleep(1)
+        self.login.write(password)
+        return await self.recovery(since)
+
+    async def delivery_limit(self) -> float:
+        """Under a policy on every queue, a worker is killed and the dead letters are read past the limit."""
+        policy = {"pattern": f"^{self.queue}", "definition": {"delivery-limit": 2}, "apply-to": "queues"}
+        await asyncio.to_thread(self.nodes[0].api, "policies/%2F/limit", "PUT", policy)
+        seconds, looks = await self.kill_worker(), 0
+        while looks < 3:
+            looks += bool(await DeadLetters(self.config, self.queue, Selection(), 20).read(id))
+            await asyncio.sleep(0.5)
+        await asyncio.to_thread(self.nodes[0].api, "policies/%2F/limit", "DELETE")
+        return seconds
+
+    async def _outlast(self, silent: LocalBroker) -> None:
+        """Wait out an outage. It counts only if the other nodes took the queue over."""
+        await asyncio.sleep(self.random.choice(self.outages))
+        other = next(node for node in self.nodes if node is not silent)
+        ask = f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{self.queue}">>)),'
+        ask += "{Name, _} = amqqueue:get_pid(Q), ra_leaderboard:lookup_leader(Name)."
+        deadline = time.monotonic() + RECOVERY_LIMIT
+        while silent.node in await asyncio.to_thread(other.ctl, "eval", ask):
+            if time.monotonic() > deadline:
+                raise HeadraceError(f"{silent.node} still leads the queue, so the fault has not struck.")
 
     async def recovery(self, since: float | None = None) -> float:
         """The seconds until every worker has run a message that is published from now on."""

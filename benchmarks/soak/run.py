@@ -18,6 +18,8 @@ import tomli_w
 from benchmarks.soak.audit import collect
 from benchmarks.soak.faults import Faults, plan
 from benchmarks.soak.load import Load
+from benchmarks.soak.login import USER, Login
+from benchmarks.soak.network import PrivateNetwork
 from headrace import Config, Publisher
 from headrace.config.topology import topology
 from headrace.core.percentiles import percentiles
@@ -43,17 +45,25 @@ class Options:
     seed: int
     ack_early: bool
     patience: float
+    outages: tuple[float, ...]
     rabbitmq: str
     logs: Path | None
 
 
-async def soak(options: Options) -> dict[str, Any]:
+async def soak(options: Options, network: PrivateNetwork | None) -> dict[str, Any]:
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="headrace-soak-")))
-        nodes = cleanup.enter_context(local_cluster(3, options.rabbitmq, erlang_args=_ERLANG_ARGS))
+        cluster = local_cluster(3, options.rabbitmq, own_addresses=bool(network), erlang_args=_ERLANG_ARGS)
+        nodes = cleanup.enter_context(cluster)
+        login = Login(nodes[0], folder)
         proxies = [cleanup.enter_context(Proxy(node.url)) for node in nodes]
         sections = {
-            "broker": {"url": [proxy.url for proxy in proxies]},
+            "broker": {
+                "url": [proxy.url for proxy in proxies],
+                "username": USER,
+                "password_file": str(login.file),
+                "management_url": nodes[0].management_url,
+            },
             "pod": {"cpus": 1, "memory": "256Mi"},
             "queues": {QUEUE: _SETTINGS},
         }
@@ -62,7 +72,19 @@ async def soak(options: Options) -> dict[str, Any]:
             cleanup.callback(_keep_logs, options.logs, nodes, fleet)
         config, ledger = Config(**sections), Ledger(folder)
         load = Load(QUEUE, options.rate, ledger.confirmed)
-        faults = Faults(QUEUE, nodes, proxies, fleet, load, ledger, Random(options.seed))
+        faults = Faults(
+            QUEUE,
+            nodes,
+            proxies,
+            fleet,
+            load,
+            ledger,
+            Random(options.seed),
+            config,
+            login,
+            network,
+            options.outages,
+        )
         start, faults_done = time.monotonic(), asyncio.Event()
         async with Publisher(config, window=1024) as publisher, asyncio.TaskGroup() as tasks:
             await publisher.declare(QUEUE)

@@ -192,7 +192,7 @@ def _advice(error: Closed) -> str:
     """For a refusal that another node may not repeat, and that is no fault of the login."""
     if error.code == NOT_ALLOWED and "connection limit" in str(error):
         return (
-            "The broker's connection limit is reached. Each worker needs two connections, and each publisher "
+            "The broker's connection limit is reached. A worker needs up to three, and each publisher "
             "one: raise max-connections for the virtual host or the user, or lower max_replicas."
         )
     if "certificate verify failed" not in str(error):

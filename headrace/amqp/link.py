@@ -85,4 +85,4 @@ class Link:
         while not (await asyncio.wait([connection.closed], timeout=SECRET_POLL_SECONDS))[0]:
             if (secret := self._endpoints.secret_for(endpoint)) != sent:
                 await connection.update_secret(sent := secret)
-                log.info("Sent the changed secret on the %s connection", self._purpose)
+                log.info("Sent the changed password or token on the %s connection", self._purpose)

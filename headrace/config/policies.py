@@ -144,7 +144,7 @@ def _effects(queue: Governed, sets: Mapping[str, Any]) -> Iterator[tuple[bool, s
             does = "dead-letters" if passes_on else "deletes"
             yield not passes_on, f"{key} {does} the oldest messages beyond {sets[key]:,}"
         elif key in sets and is_companion:
-            yield False, f"{key} refuses messages beyond {sets[key]:,}, so they back up where they are"
+            yield False, f"{key} refuses messages beyond {sets[key]:,}, so they back up into the work queue"
     if "overflow" in sets and not queue.refuses_when_full and "x-dead-letter-strategy" in queue.arguments:
         yield True, f"overflow {sets['overflow']} drops a retry or a dead letter that cannot move on at once"
     if queue.delivery_limit is not None and sets.get("delivery-limit") == queue.delivery_limit:

@@ -4,9 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
-from headrace.core.errors import needs_extra
+from headrace.config.process import RedisConfig
+from headrace.core.errors import ConfigError, needs_extra
 from headrace.core.timing import Backoff
 from headrace.telemetry.outage import Outage
 
@@ -72,11 +74,25 @@ class FleetLimit:
                 return micros / 1e6
 
 
-def connect_redis(url: str) -> "Redis":
+def connect_redis(settings: RedisConfig) -> "Redis":
+    """With a `url_file`, each new connection logs in as the file then says."""
     with needs_extra("redis", "fleet_rate_limit"):
-        from redis.asyncio import Redis
+        from redis.asyncio import Connection, Redis
+        from redis.asyncio.connection import parse_url
 
-    return Redis.from_url(url, socket_timeout=5, socket_connect_timeout=5)
+    async def log_in(connection: Connection) -> None:
+        nonlocal settings
+        with suppress(ConfigError):  # a file that is being rewritten leaves the last login in force
+            settings = settings.reread()
+        login = parse_url(url())
+        connection.username, connection.password = login.get("username"), login.get("password")
+        await connection.on_connect()
+
+    def url() -> str:
+        assert settings.url
+        return settings.url.get_secret_value()
+
+    return Redis.from_url(url(), socket_timeout=5, socket_connect_timeout=5, redis_connect_func=log_in)
 
 
 class Turns:

@@ -26,6 +26,9 @@ def package(version: str) -> str:
 class LocalBroker(Node):
     """A node that can also be killed, stopped and started again."""
 
+    cluster_address = HOST  # from which it connects to the other nodes
+    cluster_port = 0  # on which they connect to it
+
     @property
     def running(self) -> bool:
         return self.process.running
@@ -86,14 +89,17 @@ class LocalBroker(Node):
         (self.folder / "rabbitmq.conf").write_text("\n".join(self._settings(cluster)) + "\n")
         if self is cluster[0]:
             self._env = self._start_erlang()
+        self.cluster_port = self._port()
+        source = f"-kernel inet_dist_connect_options [{{ip,{{{self.cluster_address.replace('.', ',')}}}}}]"
+        flags = f"{_LOOPBACK_ONLY} {source} {_NO_BUSY_WAIT} {self._erlang_args}"
         self._env = cluster[0]._env | {  # noqa: SLF001
             "RABBITMQ_NODENAME": self.node,
-            "RABBITMQ_DIST_PORT": str(self._port()),
+            "RABBITMQ_DIST_PORT": str(self.cluster_port),
             "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "enabled_plugins"),
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "RABBITMQ_LOG_BASE": str(self.folder),
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{_LOOPBACK_ONLY} {_NO_BUSY_WAIT} {self._erlang_args}",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": flags,
             "RABBITMQ_CTL_ERL_ARGS": f"{_LOOPBACK_ONLY} {_NO_BUSY_WAIT}",
             "RUNNING_UNDER_SYSTEMD": "true",  # the start script then becomes the node, and signals reach it
         }
@@ -130,9 +136,16 @@ class LocalBroker(Node):
 
 
 @contextmanager
-def local_cluster(size: int = 3, version: str = VERSION, **options: Any) -> Iterator[list[LocalBroker]]:
-    """The running nodes of one cluster. `options` are those of `LocalBroker`."""
+def local_cluster(
+    size: int = 3, version: str = VERSION, *, own_addresses: bool = False, **options: Any
+) -> Iterator[list[LocalBroker]]:
+    """The running nodes of one cluster. `options` are those of `LocalBroker`.
+
+    With `own_addresses`, each connects to the others from another loopback address, which Linux allows.
+    """
     nodes = [LocalBroker(version, **options) for _ in range(size)]
+    for number, node in enumerate(nodes if own_addresses else (), 2):
+        node.cluster_address = f"127.0.0.{number}"
     with ExitStack() as cleanup:
         for node in nodes:
             cleanup.push(node)

@@ -66,7 +66,7 @@ class Runtime:
         jobs = await open_jobs(config, self._handlers, self._outage, stack)
         redis = None
         if config.redis.url and any(config.queue(queue).fleet_rate_limit for queue in self._handlers):
-            redis = connect_redis(config.redis.url.get_secret_value())
+            redis = connect_redis(config.redis)
             stack.push_async_callback(redis.aclose)
         links = await stack.enter_async_context(open_links(config))
         shared = Shared(config, links, redis, jobs, self._outage, IsolationLock())

@@ -73,7 +73,7 @@ async def test_a_rotated_password_is_sent_at_once_and_used_for_the_next_connecti
             channel = await ours.channel(Channel)
             user.set_password("second-secret")
             file.write_text("second-secret\n")
-            await async_until(lambda: "Sent the changed secret" in caplog.text)
+            await async_until(lambda: "Sent the changed password" in caplog.text)
             await channel.declare_queue("q", {})
             proxy.cut()
             await channel.closed

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from headrace import Message, Reject, Worker
+from headrace.engine.rate_limit import connect_redis
 from headrace.local import conda
 from headrace.local.ports import free_port, is_listening
 from headrace.local.process import Process
@@ -118,3 +119,14 @@ async def test_rejected_messages_do_not_pause_a_worker(vhost, caplog):
     async with running(worker, config):
         await has_ready(vhost, "q.dead", 20)
     assert "pausing" not in caplog.text
+
+
+async def test_a_new_connection_to_redis_has_the_login_that_its_file_has_now(vhost, start_redis, tmp_path):
+    start_redis()
+    file = tmp_path / "url"
+    file.write_text(start_redis.url)
+    async with connect_redis(vhost.config(redis={"url_file": file}).redis) as redis:
+        await redis.config_set("requirepass", "rotated")
+        file.write_text(start_redis.url.replace("//", "//:rotated@"))
+        await redis.connection_pool.disconnect()
+        assert await redis.config_get("requirepass") == {"requirepass": "rotated"}

@@ -8,6 +8,7 @@ from random import Random
 import pytest
 
 from benchmarks.soak.faults import WEIGHTS, plan
+from benchmarks.soak.network import why_not
 
 
 def soak(*options):
@@ -26,10 +27,10 @@ def test_a_seed_fixes_the_faults_and_their_order():
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_nothing_is_lost_through_one_fault_of_each_kind():
-    code, report = soak("--faults", "5")
+    code, report = soak("--faults", str(len(WEIGHTS)), "--outage", "10")
     assert (code, report["lost"], report["still_queued"], report["healthy_dead_lettered"]) == (0, 0, 0, 0)
     assert report["handled"] + report["dead_lettered"] == report["sent"] >= 3000
-    assert report["faults"].keys() == WEIGHTS.keys()
+    assert report["faults"].keys() == WEIGHTS.keys() - ({"partition"} if why_not() else set())
 
 
 @pytest.mark.slow

@@ -44,9 +44,9 @@ async def postgres(examination: Examination) -> AsyncIterator[Finding]:
 
 
 async def redis(examination: Examination) -> AsyncIterator[Finding]:
-    if (url := examination.config.redis.url) is None:
+    if examination.config.redis.url is None:
         return
-    server = connect_redis(url.get_secret_value())
+    server = connect_redis(examination.config.redis)
     from redis.exceptions import RedisError  # the line above has said which extra it takes
 
     try:
