@@ -14,7 +14,7 @@ _COMPANIONS = r".*\.(dead|suspect|held|unmatched|retry\.\w+)|headrace\.delay\..*
 _MOST_NAMED = 6
 _RELEVANT = {
     *("expires", "message-ttl", "max-length", "max-length-bytes", "overflow", "delivery-limit"),
-    *("consumer-timeout", "dead-letter-exchange", "delayed-retry-type"),
+    *("consumer-timeout", "dead-letter-exchange", "dead-letter-routing-key", "delayed-retry-type"),
 }
 
 
@@ -147,8 +147,15 @@ def _effects(queue: Governed, sets: Mapping[str, Any]) -> Iterator[tuple[bool, s
             yield False, f"{key} refuses messages beyond {sets[key]:,}, so they back up into the work queue"
     if "overflow" in sets and not queue.refuses_when_full and "x-dead-letter-strategy" in queue.arguments:
         yield True, f"overflow {sets['overflow']} drops a retry or a dead letter that cannot move on at once"
+    if "dead-letter-routing-key" in sets and is_companion and _needs_its_routing_key(queue.arguments):
+        yield True, "dead-letter-routing-key sends a message that is due to the wrong queue, or to none"
     if queue.delivery_limit is not None and sets.get("delivery-limit") == queue.delivery_limit:
         yield from _delivery_limit(queue, queue.delivery_limit, passes_on)
+
+
+def _needs_its_routing_key(arguments: Mapping[str, Any]) -> bool:
+    """The queues of `delay=` serve every destination, and so pass each message on under its own key."""
+    return "x-message-ttl" in arguments and "x-dead-letter-routing-key" not in arguments
 
 
 def _time_to_live(queue: Governed, millis: int, passes_on: bool) -> Iterator[tuple[bool, str]]:

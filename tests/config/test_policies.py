@@ -29,6 +29,7 @@ def losing(found):
         ({"max-length": 10}, set(), {DEAD, SUSPECT, RETRY}),
         ({"max-length-bytes": 10, "overflow": "drop-head"}, set(QUEUES), {"orders", SUSPECT, RETRY}),
         ({"overflow": "reject-publish-dlx"}, {"orders", SUSPECT, RETRY}, set()),
+        ({"dead-letter-exchange": "all", "dead-letter-routing-key": "dead"}, set(), set()),
         ({"delivery-limit": 3}, {DEAD}, set()),
         ({"delivery-limit": 0}, {DEAD}, {"orders", SUSPECT}),
         ({"delivery-limit": -1, "overflow": "reject-publish", "target-group-size": 3}, set(), set()),

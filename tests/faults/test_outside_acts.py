@@ -82,6 +82,7 @@ async def test_what_takes_the_dead_letters_is_declared_again(vhost, path):
         await has_ready(vhost, "q.dead", 1)
 
 
+@pytest.mark.slow
 async def test_a_stop_under_a_delivery_limit_of_none_dead_letters_nothing(vhost, caplog):
     vhost.policy("^q$", {"delivery-limit": 0})
     config = vhost.config(queues={"q": {"concurrency": 1, "prefetch": 10}})
@@ -107,6 +108,7 @@ def documented_permissions():
 
 
 @pytest.mark.parametrize("mode", ["nack", "copy"])
+@pytest.mark.slow
 async def test_the_documented_permissions_are_enough(vhost, make_user, mode):
     user = make_user(**documented_permissions(), tags="management")
     config = user.config(queues={"orders": {"retry_delays": ["1ms"], "dead_letter": mode}})
@@ -159,6 +161,7 @@ def passive_declares_refused(monkeypatch):
 
 
 @pytest.mark.usefixtures("passive_declares_refused")
+@pytest.mark.slow
 async def test_a_user_who_may_only_read_can_adopt_and_see_the_status(vhost, make_user):
     await fill(vhost.config(), "q", range(3))
     user = make_user(configure="", write="", read="^(q|absent)$", tags="management")
@@ -180,6 +183,7 @@ async def test_a_user_who_may_only_read_can_adopt_and_see_the_status(vhost, make
 @pytest.mark.parametrize(
     ("settings", "times", "ends_in"), [({}, 3, None), ({"single_active_consumer": True}, 30, "q.dead")]
 )
+@pytest.mark.slow
 async def test_returns_that_rabbitmq_4_3_does_not_count_still_end(vhost, settings, times, ends_in):
     """It counts a consumer timeout only in x-acquired-count, which earlier versions pass through."""
     config = vhost.config(queues={"q": settings})
@@ -200,3 +204,19 @@ async def test_returns_that_rabbitmq_4_3_does_not_count_still_end(vhost, setting
     async with running(worker, config):
         await (has_ready(vhost, ends_in, 1) if ends_in else async_until(lambda: seen))
     assert seen == ([] if ends_in else [0])  # it ran as a suspect
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("overflow", "kept"), [({}, 8), ({"overflow": "drop-head"}, 3)])
+async def test_a_full_dead_queue_loses_only_under_the_policy_that_is_said_to_lose(vhost, overflow, kept):
+    vhost.policy("dead$", {"max-length": 3, **overflow})
+    config = vhost.config(queues={"q": {"retry_delays": []}})
+    await fill(config, "q", [b"bad"] * 8 + [b"last"])
+    worker, done = worker_for()
+    async with running(worker, config):
+        await async_until(lambda: done)
+    assert bool([each for each in await examine(config) if each.severity == "error"]) == (kept < 8)
+    if overflow:
+        await async_until(lambda: vhost.queue("q").get("messages") == 0)
+    vhost.api("policies/{vhost}/house", "DELETE")
+    await has_ready(vhost, "q.dead", kept)

@@ -14,6 +14,7 @@ from headrace.operations.status import statuses
 from tests.support.postgres import Postgres
 from tests.support.running import fill, other_client, ready
 from tests.support.vhost import VirtualHost
+from tests.support.waiting import async_until
 
 
 async def found(config, severity="error"):
@@ -61,6 +62,17 @@ async def test_each_fault_of_a_queue_is_an_error_with_its_remedy(vhost):
     assert "5m, and a handler may hold a message for 10m" in errors["consumer-timeout"]
 
 
+@pytest.mark.slow
+async def test_a_policy_that_misroutes_delayed_messages_is_named_once_there_are_any(vhost):
+    vhost.policy(".*", {"dead-letter-exchange": "theirs", "dead-letter-routing-key": "dead"})
+    config = vhost.config(queues={"q": {}})
+    assert await found(config) == {}
+    await fill(config, "q", [1], delay="250ms")
+    await async_until(lambda: vhost.queue("headrace.delay.queue.q").get("messages_dlx"))
+    assert "dead-letter-routing-key" in (await found(config))["policies"]
+    assert "headrace.delay.queue.q: 1 are waiting" in (await found(config, "warning"))["stuck"]
+
+
 async def test_it_says_what_it_could_not_see(vhost, make_user):
     config = make_user().config(queues={"q": {}})
     assert await found(config) == {}
@@ -79,6 +91,7 @@ async def test_a_caller_can_add_a_check(vhost):
     assert (first.check, first.message) == ("ours", "It has 1 queue. So. Do.")
 
 
+@pytest.mark.slow
 def test_the_command_exits_1_on_an_error_and_shows_no_password(vhost, headrace):
     env = vhost.env(
         HEADRACE_BROKER__PASSWORD="hunter2", HEADRACE_REDIS__URL=f"redis://:hunter2@127.0.0.1:{free_port()}"

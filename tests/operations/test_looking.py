@@ -69,6 +69,7 @@ async def test_looks_under_a_limit_of_none_keep_each_letter_its_record_and_the_o
     )
 
 
+@pytest.mark.slow
 async def test_a_filtered_redrive_a_refused_one_and_a_declined_purge_keep_the_rest(vhost):
     await bury(vhost, range(6))
     vhost.policy("dead$", {"delivery-limit": 0})
@@ -100,6 +101,7 @@ async def fill_dead(vhost, bodies):
 
 
 @pytest.mark.parametrize("most", [29, 10])
+@pytest.mark.slow
 async def test_a_dead_queue_that_is_over_its_length_can_still_be_read(vhost, most):
     await bury(vhost, range(30))
     vhost.policy("dead$", {"delivery-limit": 1, "max-length": most})
@@ -108,6 +110,7 @@ async def test_a_dead_queue_that_is_over_its_length_can_still_be_read(vhost, mos
     assert sorted(await left_in(vhost, "q.dead")) == list(range(30))
 
 
+@pytest.mark.slow
 async def test_two_looks_at_once_each_see_every_letter(vhost):
     await bury(vhost, range(20))
     vhost.policy("^q", {"delivery-limit": 0})
@@ -116,6 +119,7 @@ async def test_two_looks_at_once_each_see_every_letter(vhost):
     assert await ready(vhost, "q.dead") == 20
 
 
+@pytest.mark.slow
 async def test_a_look_that_is_cancelled_or_fails_puts_back_what_it_holds(vhost):
     await bury(vhost, range(20))
     vhost.policy("^q", {"delivery-limit": 0})
@@ -141,6 +145,7 @@ async def test_a_user_who_can_only_read_may_look_only_where_that_is_known_to_be_
 
 
 @with_or_without_api
+@pytest.mark.slow
 async def test_large_letters_behind_small_ones_are_read_within_the_budget(vhost, broker_keys, monkeypatch):
     monkeypatch.setattr(keeping, "MOST_BYTES", 200_000)
     await fill(vhost.config(queues={"q": {"retry_delays": []}}), "q", [])
