@@ -40,14 +40,24 @@ class RawMessage:
 
     @classmethod
     def detached(
-        cls, routing_key: str, properties: bytes, body: bytes, redelivered: bool = False
+        cls, routing_key: str, properties: bytes, body: bytes, redelivered: bool = False, exchange: str = ""
     ) -> "RawMessage":
         """A delivery to read but never to settle, for a pool process or a test."""
-        arguments = bytes(8) + bytes([redelivered]) + frames.route("", routing_key)
+        arguments = bytes(8) + bytes([redelivered]) + frames.route(exchange, routing_key)
         return cls(cast("ReceivingChannel", None), arguments, properties, body)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RawMessage.detached, (self.routing_key, self.properties, self.body, self.redelivered)
+        return RawMessage.detached, (
+            self.routing_key,
+            self.properties,
+            self.body,
+            self.redelivered,
+            self.exchange,
+        )
+
+    @property
+    def exchange(self) -> str:
+        return table.text(self._route[10 : 10 + self._route[9]])
 
     @property
     def routing_key(self) -> str:

@@ -75,6 +75,9 @@ class QueueConfig(Section):
     """The broker refuses publishes while about this many messages wait. Fixed once the queue exists."""
     declare: bool = True
     """`false` adopts a queue that someone else owns."""
+    isolate: bool = False
+    """Give an adopted queue a suspect queue and a dead queue, so that a message which kills the process is
+    found and dead-lettered. A queue that Headrace declares always has them."""
     bindings: tuple[Binding, ...] = ()
     """Exchanges to bind the queue to."""
     single_active_consumer: bool = False

@@ -51,12 +51,12 @@ def delay_queues(queue: str, settings: QueueConfig) -> dict[str, float]:
 
 def has_dead_queue(settings: QueueConfig) -> bool:
     """An adopted queue's nacks go wherever its owner sends them."""
-    return settings.declare or settings.dead_letter == "copy"
+    return settings.declare or settings.isolate or settings.dead_letter == "copy"
 
 
 def has_suspect_queue(settings: QueueConfig) -> bool:
     """Setting a message aside would break an ordered queue's order and bypass an adopted queue's DLX."""
-    return settings.declare and not settings.single_active_consumer
+    return (settings.declare or settings.isolate) and not settings.single_active_consumer
 
 
 def topology(queue: str, settings: QueueConfig) -> Topology:

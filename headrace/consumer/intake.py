@@ -1,5 +1,7 @@
 """The first look at a message from the broker: run it, or settle it without running it."""
 
+from collections.abc import Callable
+
 from headrace.amqp.receiving import RawMessage
 from headrace.config.queue import QueueConfig
 from headrace.config.topology import DELIVERY_LIMIT, delay_queues, has_suspect_queue
@@ -24,16 +26,20 @@ class Intake:
         self, queue: str, settings: QueueConfig, scheduler: Scheduler, settlement: Settlement, losses: Losses
     ) -> None:
         self.messages = self.bytes = 0
+        self.identify: Callable[[RawMessage], None] | None = None
         self._scheduler = scheduler
         self._settlement = settlement
         self._losses = losses
         self._isolates = has_suspect_queue(settings)
+        self._is_adopted = not settings.declare
         self._delays = list(delay_queues(queue, settings).values())
         self._redeliveries = metrics.REDELIVERIES.labels(queue)
 
     def receive(self, raw: RawMessage) -> None:
         self.messages += 1
         self.bytes += len(raw.body)
+        if self.identify:
+            self.identify(raw)
         delivery = QueueDelivery(raw, self._settlement)
         if (raw.redelivered or _NOT_BEFORE in raw.properties) and (outcome := self._instead(raw, delivery)):
             self._scheduler.settle(delivery, outcome)
@@ -42,6 +48,8 @@ class Intake:
 
     def probe(self, raw: RawMessage) -> None:
         """Like `receive`, for the one message that is tried during a pause."""
+        if self.identify:
+            self.identify(raw)
         delivery = QueueDelivery(raw, self._settlement)
         if outcome := self._instead(raw, delivery):
             self._scheduler.settle(delivery, outcome)
@@ -54,8 +62,10 @@ class Intake:
             self._redeliveries.inc()
             if self._losses.take_success(raw):
                 return ACK
+            # An adopted queue may be a classic one, which counts nothing: any return may be the second.
+            returns = returns_of(raw) or self._is_adopted * SUSPECT_AFTER_RETURNS
             # A worker that has just lost its own connection knows an innocent cause for one return.
-            returns = returns_of(raw) - self._losses.are_recent
+            returns -= self._losses.are_recent
             if self._isolates and returns >= SUSPECT_AFTER_RETURNS:
                 return Isolate()
             # RabbitMQ 4.3 does not count a consumer timeout, so its delivery limit would never end this.

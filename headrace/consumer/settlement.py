@@ -15,11 +15,22 @@ from headrace.amqp.receiving import RawMessage
 from headrace.config import topology
 from headrace.config.queue import QueueConfig
 from headrace.consumer.copier import Copier, CopyRefused
+from headrace.consumer.deferring import Deferrer
 from headrace.consumer.losses import Losses
 from headrace.core import headers as names
 from headrace.core.errors import BrokerError
 from headrace.core.message import Message, label, set_attempt
-from headrace.core.outcomes import Ack, DeadLetter, Delay, Failure, GiveBack, Isolate, Postpone, Settled
+from headrace.core.outcomes import (
+    Ack,
+    DeadLetter,
+    Defer,
+    Delay,
+    Failure,
+    GiveBack,
+    Isolate,
+    Postpone,
+    Settled,
+)
 from headrace.core.timing import now_ms
 from headrace.engine.source import Delivery
 from headrace.telemetry import metrics
@@ -64,13 +75,16 @@ class Settlement:
     A step returns False if the message's channel is gone, in which case the broker has it back.
     """
 
-    def __init__(self, queue: str, settings: QueueConfig, copier: Copier, losses: Losses) -> None:
+    def __init__(
+        self, queue: str, settings: QueueConfig, copier: Copier, deferrer: Deferrer, losses: Losses
+    ) -> None:
         self.on_suspect: Callable[[], object] = lambda: None
         self.lost_acks = 0
         self.delivery_limit: int | None = None  # as a policy sets it, if that is known
         self._queue = queue
         self._settings = settings
         self._copier = copier
+        self._deferrer = deferrer
         self._losses = losses
         self._counters = {
             kind: metrics.MESSAGES.labels(queue, name) for kind, name in metrics.SETTLED.items()
@@ -116,6 +130,8 @@ class Settlement:
         match outcome:
             case Delay():
                 return await self._delay(delivery, outcome)
+            case Defer():
+                return await self._deferrer.defer(delivery.message, outcome)
             case DeadLetter():
                 return await self._dead_letter(delivery, outcome.failure)
             case GiveBack():

@@ -14,8 +14,10 @@ from headrace.config.topology import has_dead_queue, has_suspect_queue, suspect_
 from headrace.consumer.access import check_access
 from headrace.consumer.adaptive import adapt_prefetch
 from headrace.consumer.adoption import check_adopted
+from headrace.consumer.conventions import Conventions
 from headrace.consumer.copier import Copier
 from headrace.consumer.dead_queue import keep_dead_queue
+from headrace.consumer.deferring import Deferrer
 from headrace.consumer.intake import Intake
 from headrace.consumer.losses import Losses
 from headrace.consumer.policy_watch import PolicyWatch
@@ -61,8 +63,10 @@ class RabbitSource:
         links: Links,
         scheduler: Scheduler,
         outage: Outage,
+        conventions: Conventions | None = None,
     ) -> None:
         self._queue = queue
+        self._conventions = conventions
         self._config = config
         self._settings = settings = config.queue(queue)
         self._computed = computed
@@ -72,12 +76,17 @@ class RabbitSource:
         # A channel for each queue, so that copies which are never confirmed hold up no other queue's.
         sender = Sender(links.copying, window=_COPY_WINDOW, timeout=NO_TIMEOUT)
         self._copier = copier = Copier(queue, topology(queue, settings), link, sender, outage)
-        self._settlement = settlement = Settlement(queue, settings, copier, losses)
+        deferrer = Deferrer(queue, link, sender, copier)
+        self._settlement = settlement = Settlement(queue, settings, copier, deferrer, losses)
         self._intake = Intake(queue, settings, scheduler, settlement, losses)
         self._subscription = Subscription(
             queue, settings, computed.prefetch, link, self._intake, scheduler, losses, outage
         )
         self.suspects = Suspects(queue, config.broker, link, scheduler, settlement, losses)
+        if conventions:
+            self._subscription.declare_first = conventions.declare
+            self._intake.identify = conventions.identify
+            self.suspects.record_crash = conventions.record_crash
         settlement.on_suspect = self.suspects.wake
         self._helpers: list[asyncio.Task[None]] = []
         metrics.PREFETCH.labels(queue).set_function(lambda: self._subscription.prefetch)
@@ -87,7 +96,7 @@ class RabbitSource:
         return self._subscription.is_consuming
 
     async def prepare(self) -> None:
-        if not self._settings.declare:
+        if not self._settings.declare and not self._conventions:
             self._subscription.may_count = await check_adopted(self._queue, self._config, self._link)
         await self._subscription.open()
         await check_access(self._queue, self._config, self._link)

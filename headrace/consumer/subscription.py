@@ -1,6 +1,7 @@
 """One queue's consumer, kept in the state that is wanted through every loss of channel or connection."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from headrace.amqp.declare import declare
@@ -36,6 +37,7 @@ class Subscription:
     ) -> None:
         self.prefetch = prefetch
         self.may_count = True
+        self.declare_first: Callable[[Link], Awaitable[None]] | None = None
         self.channel: ReceivingChannel | None = None
         self._queue = queue
         self._settings = settings
@@ -64,6 +66,8 @@ class Subscription:
 
     async def open(self) -> ReceivingChannel:
         """Declare the topology and open a channel, with one try."""
+        if self.declare_first:
+            await self.declare_first(self._link)
         await declare(self._link, topology(self._queue, self._settings))
         self._in_force = 0
         self.channel = await self._link.channel(ReceivingChannel)

@@ -14,6 +14,7 @@ the broker's own count, which a lost connection raises too, does not reach the q
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -72,6 +73,7 @@ class Suspects:
         losses: Losses,
     ) -> None:
         self.channel: ReceivingChannel | None = None
+        self.record_crash: Callable[[RawMessage], Awaitable[None]] | None = None
         self._queue = suspect_queue(queue)
         self._broker = broker.model_copy(update={"heartbeat": _HEARTBEAT_SECONDS})
         self._link = link
@@ -130,7 +132,7 @@ class Suspects:
         while not self._scheduler.is_paused and (raw := await channel.get(self._queue)):
             crashes, returns = _record_of(raw)
             if returns:
-                self._count_return(raw, crashes, returns)
+                await self._count_return(raw, crashes, returns)
             elif crashes is None or crashes >= _ALONE:  # none if an earlier release set it aside
                 await self._run_alone(raw)
             else:
@@ -139,7 +141,7 @@ class Suspects:
                 self._offer(raw)
                 await self._wait_for_fewer_than(most, channel)
 
-    def _count_return(self, raw: RawMessage, crashes: int | None, returns: int) -> None:
+    async def _count_return(self, raw: RawMessage, crashes: int | None, returns: int) -> None:
         """The suspect was held by a consumer that was lost."""
         delivery = SuspectDelivery(raw, self._settlement)
         if self._losses.take_success(raw):
@@ -155,6 +157,8 @@ class Suspects:
                 "%s: message %s killed a worker in which it ran alone. Dead-lettering it",
                 *(self._queue, label(delivery.message)),
             )
+            if self.record_crash:
+                await self.record_crash(raw)
             raw.channel.reject(raw)  # this third return is past the queue's delivery limit
 
     def _offer(self, raw: RawMessage) -> None:
@@ -187,7 +191,7 @@ class Suspects:
             if again.body != raw.body or _record_of(again) != (_record_of(raw)[0], 1):
                 crashes, returns = _record_of(again)  # another worker was quicker, and this is the next one
                 if returns:
-                    self._count_return(again, crashes, returns)
+                    await self._count_return(again, crashes, returns)
                 else:
                     self._scheduler.settle(SuspectDelivery(again, self._settlement), GiveBack())
                 return

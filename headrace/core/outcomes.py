@@ -53,6 +53,14 @@ class Delay:
 
 
 @dataclass(frozen=True)
+class Defer:
+    """Wait `seconds` in the broker and come back: as the same attempt, unless `attempt` is given."""
+
+    seconds: float
+    attempt: int = 0
+
+
+@dataclass(frozen=True)
 class GiveBack:
     """Back to the queue, with no attempt used: to its place in line, or else behind the others."""
 
@@ -77,7 +85,7 @@ class Postpone:
     give_back: bool = False
 
 
-Settled = Ack | DeadLetter | Delay | GiveBack | Isolate
+Settled = Ack | DeadLetter | Delay | Defer | GiveBack | Isolate
 Outcome = Settled | Postpone
 Attempt = Callable[[Message], Awaitable[Outcome]]
 

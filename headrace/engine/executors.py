@@ -53,6 +53,10 @@ class Executor(ABC):
         """End this message's call early, as its timeout would. False if there is none that can be ended."""
         return False
 
+    def time_out(self, message: Message) -> bool:
+        """Have this message's call fail now, also if it cannot be ended. False if it has no call here."""
+        return self.interrupt(message)
+
     def close(self) -> None:
         self._closed = True
 

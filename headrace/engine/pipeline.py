@@ -56,6 +56,7 @@ class Pipeline:
         self._failures = {reason: metrics.FAILURES.labels(queue, reason) for reason in metrics.REASONS}
         self._lost_results = Throttle()
         self._interrupted: WeakSet[Message] = WeakSet()
+        self._timed_out: WeakSet[Message] = WeakSet()
         self.attempt: Attempt = self._call_handler
         for stage in stages:
             self.attempt = stage(self.attempt)
@@ -73,6 +74,11 @@ class Pipeline:
         """End this message's handler early, if that can be done. Its attempt then fails for good."""
         if any(executor.interrupt(message) for executor in self._executors.values()):
             self._interrupted.add(message)
+
+    def time_out(self, message: Message) -> None:
+        """Fail this message's attempt as a timeout now, for one that has a shorter limit than its queue."""
+        if any(executor.time_out(message) for executor in self._executors.values()):
+            self._timed_out.add(message)
 
     def close(self) -> None:
         for executor in self._executors.values():
@@ -108,6 +114,9 @@ class Pipeline:
         if message in self._interrupted:
             self._interrupted.remove(message)
             return DeadLetter(Failure("rejected", "it was interrupted"))
+        if message in self._timed_out:
+            self._timed_out.remove(message)
+            failure = Failure("timeout", "it ran past its own time limit")
         self._failures[failure.reason].inc()
         return decide(failure, message.attempt, self._delays, random.random())
 

@@ -24,7 +24,7 @@ from headrace.core.errors import ConfigError
 from headrace.core.message import Message
 from headrace.core.outcomes import Failure
 from headrace.core.units import format_size
-from headrace.engine import pool_process
+from headrace.engine import fork_server, pool_process
 from headrace.engine.call import Call
 from headrace.engine.executors import CLEANUP_SECONDS, Executor, OnOverrun
 
@@ -132,7 +132,7 @@ class _Child:
     def __init__(self, pickled_calls: bytes) -> None:
         self.calls = 0
         self._pickled_calls = pickled_calls
-        self._process: multiprocessing.process.BaseProcess | None = None
+        self._process: multiprocessing.process.BaseProcess | fork_server.ForkedProcess | None = None
         self._ending = threading.Lock()  # so that no signal goes to an id that was freed meanwhile
         self._retired = False
 
@@ -154,10 +154,13 @@ class _Child:
         context = multiprocessing.get_context("spawn")  # a fork would copy the loop and its sockets
         self._pipe, theirs = context.Pipe()
         arguments = (theirs, self._pickled_calls, *pool_process.log_settings())
-        process = context.Process(target=pool_process.serve, args=arguments)
         with theirs:
-            process.start()
-        self._process = process
+            if fork_server.running:
+                self._process = fork_server.running.fork(pool_process.serve, *arguments)
+            else:
+                process = context.Process(target=pool_process.serve, args=arguments)
+                process.start()
+                self._process = process
         with suppress(EOFError, OSError):
             if self._pipe.poll(_START_SECONDS) and self._pipe.recv() and not self._retired:
                 return True

@@ -56,6 +56,13 @@ class ThreadExecutor(Executor):
         self._requests.put((answer, contextvars.copy_context(), call, message))
         return await answer
 
+    def time_out(self, message: Message) -> bool:
+        for answer, (_, running) in self._calls.items():
+            if running is message and self._deadlines.discard(answer):
+                self._time_out(answer)
+                return True
+        return False
+
     def close(self) -> None:
         super().close()
         for _ in range(self._threads):

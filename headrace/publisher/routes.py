@@ -64,12 +64,9 @@ class Routes:
             self._lone = confirm
             return True
 
-    async def prepare_delay(self, outgoing: Outgoing, lane: str) -> None:
+    async def prepare_delay(self, exchange: str, routing_key: str, delay: float, lane: str) -> None:
         """Declare the delay queues that the message needs, or raise a `PublishError`."""
-        to, levels = (
-            delays.destination(outgoing.exchange, outgoing.routing_key),
-            delays.levels_for(outgoing.delay),
-        )
+        to, levels = delays.destination(exchange, routing_key), delays.levels_for(delay)
         if self._is_current() and self._knows(to) and levels <= self._levels.get(lane, 0):
             return
         backoff = Backoff(longest=2)
@@ -77,7 +74,7 @@ class Routes:
             while True:
                 await self._connect()
                 try:
-                    await self._declare(outgoing, to, lane, levels)
+                    await self._declare(exchange, routing_key, to, lane, levels)
                     return
                 except PublishError:
                     raise
@@ -89,11 +86,11 @@ class Routes:
                         ) from None
                 await backoff.sleep()
 
-    async def _declare(self, outgoing: Outgoing, to: str, lane: str, levels: int) -> None:
+    async def _declare(self, exchange: str, routing_key: str, to: str, lane: str, levels: int) -> None:
         if not self._knows(to):
-            await self._check_exists(outgoing.exchange, outgoing.routing_key)
+            await self._check_exists(exchange, routing_key)
             async with self._link.borrow(delays.DelayChannel) as channel:
-                await channel.declare_destination(outgoing.exchange, outgoing.routing_key)
+                await channel.declare_destination(exchange, routing_key)
             self._destinations[to] = time.monotonic() + _RECHECK_SECONDS
         if missing := range(self._levels.get(lane, 0), levels):
             async with self._link.borrow(delays.DelayChannel) as channel:

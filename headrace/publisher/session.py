@@ -113,7 +113,7 @@ class Session:
     async def _delayed_route(self, outgoing: Outgoing) -> bytes:
         due = time.monotonic() + outgoing.delay
         lane = delays.lane_for(int.from_bytes(outgoing.properties.fields.get("priority", b"")))
-        await self._routes.prepare_delay(outgoing, lane)
+        await self._routes.prepare_delay(outgoing.exchange, outgoing.routing_key, outgoing.delay, lane)
         to = delays.destination(outgoing.exchange, outgoing.routing_key)
         exchange, headers = delays.route(min(due - time.monotonic(), outgoing.delay), lane, to)
         outgoing.add_headers(headers)

@@ -5,11 +5,18 @@ Label values are queue names and the fixed words below; nothing comes from a mes
 
 from prometheus_client import Counter, Gauge
 
-from headrace.core.outcomes import Ack, DeadLetter, Delay, GiveBack, Isolate
+from headrace.core.outcomes import Ack, DeadLetter, Defer, Delay, GiveBack, Isolate
 from headrace.telemetry.histogram import QueueHistogram
 
-SETTLED = {Ack: "ack", Delay: "retry", DeadLetter: "dead_letter", GiveBack: "requeue", Isolate: "isolated"}
-OUTCOMES = ("ack", "retry", "dead_letter", "requeue", "stale", "isolated")
+SETTLED = {
+    Ack: "ack",
+    Delay: "retry",
+    DeadLetter: "dead_letter",
+    GiveBack: "requeue",
+    Isolate: "isolated",
+    Defer: "deferred",
+}
+OUTCOMES = ("ack", "retry", "dead_letter", "requeue", "stale", "isolated", "deferred")
 REASONS = ("rejected", "invalid", "error", "timeout", "crash", "retry")
 RESULTS = ("confirmed", "refused", "returned", "unknown")
 STALLS = ("handlers", "loop", "source", "settlement", "dependency", "isolation", "unknown")

@@ -1,14 +1,18 @@
 """What a `Worker` has registered, for the code that runs it."""
 
+import asyncio
 import inspect
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from headrace.config import Config
+from headrace.consumer.conventions import Conventions
 from headrace.core.errors import ConfigError, did_you_mean
+from headrace.core.message import Message
+from headrace.core.outcomes import Attempt
 from headrace.engine.handler import Handler, Layer
 from headrace.engine.signatures import Function
 
@@ -17,6 +21,13 @@ log = logging.getLogger("headrace")
 Lifespan = Callable[..., AbstractAsyncContextManager[object] | AsyncIterator[object]]
 Integration = Callable[[str, Handler], Function | None]
 """Given a queue and one of its handlers, the middleware to put outside all of the application's, if any."""
+
+
+class Adapter(Conventions, Protocol):
+    """How an integration serves one queue of another framework, beside the handler that it registers."""
+
+    def stage(self, time_out: Callable[[Message], None], attempt: Attempt) -> Attempt:
+        """Wrap each attempt, inside all other stages. `time_out` fails a running one at once."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,11 @@ class Application:
         self.middleware: list[Layer] = []
         self.providers: list[Layer] = []
         self.integrations: list[Integration] = []
+        self.adapters: dict[str, Adapter] = {}
+        self.celery_apps: list[object] = []
+        """Those that were included. `headrace run` takes them out, and gives them to the integration."""
+        self.companion: Callable[[asyncio.Event], Coroutine[Any, Any, None]] | None = None
+        """Started when consuming begins, with an event that is set when the drain does."""
         self.gate: Callable[[], Awaitable[object]] | None = None
         """Awaited between connecting and consuming, so that a rehearsal can keep workers standing by."""
         self._own: list[tuple[str, Handler]] = []
@@ -80,6 +96,8 @@ class Application:
 
     def select(self, queues: Iterable[str], config: Config) -> list[str]:
         """`queues`, or all that have a handler. It warns of a name that looks misspelt in the config."""
+        if any(each.celery_apps for each in self.tree()):
+            raise ConfigError("A worker that includes a Celery app can be started only by `headrace run`.")
         if not (handled := self.by_queue()):
             raise ConfigError('The worker has no handler. Add one with @worker.handler("orders").')
         selected = list(dict.fromkeys(queues) or handled)

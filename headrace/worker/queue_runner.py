@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.source import Source
 from headrace.telemetry import metrics
 from headrace.telemetry.outage import Outage
+from headrace.worker.application import Adapter
 from headrace.worker.reporting import Outlet
 from headrace.worker.stages import Jobs, traced, with_jobs
 
@@ -41,6 +43,7 @@ class Shared:
     jobs: Jobs
     outage: Outage
     isolation: IsolationLock
+    adapters: Mapping[str, Adapter]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class QueueRunner:
         self.settings = settings = shared.config.queue(queue)
         self._sizing = sizing
         self._shared = shared
+        self._adapter = shared.adapters.get(queue)
         concurrency = sizing.prefetch.concurrency
         self._pipeline = Pipeline(queue, routes, settings, concurrency, self._stages())
         self.scheduler = Scheduler(
@@ -77,7 +81,13 @@ class QueueRunner:
             self.outlet = shared.jobs.outlet(queue)
         else:
             self.source = RabbitSource(
-                queue, shared.config, sizing.prefetch, shared.links, self.scheduler, shared.outage
+                queue,
+                shared.config,
+                sizing.prefetch,
+                shared.links,
+                self.scheduler,
+                shared.outage,
+                self._adapter,
             )
             if is_measured or topology(queue, settings).queues:  # one that declares nothing goes on doing so
                 self.outlet = ReportSender(
@@ -109,6 +119,8 @@ class QueueRunner:
     def _stages(self) -> list[Stage]:
         """Only those that the config asks for, innermost first."""
         stages: list[Stage] = []
+        if self._adapter:
+            stages.append(partial(self._adapter.stage, lambda message: self._pipeline.time_out(message)))
         if pause := self.settings.pause:
             stages.append(partial(pause_on_failures, self.queue, pause, self._pause_for_failures))
         if self._shared.config.tracing.enabled:

@@ -69,7 +69,7 @@ class Runtime:
             redis = connect_redis(config.redis)
             stack.push_async_callback(redis.aclose)
         links = await stack.enter_async_context(open_links(config))
-        shared = Shared(config, links, redis, jobs, self._outage, IsolationLock())
+        shared = Shared(config, links, redis, jobs, self._outage, IsolationLock(), self._application.adapters)
         for queue, routes in self._handlers.items():
             runner = QueueRunner(queue, routes, self._sizings[queue], shared)
             stack.callback(runner.abandon)
@@ -81,6 +81,8 @@ class Runtime:
             runner.source.start(background)
         background.start("Watching for stalls", partial(self.health.watch, self.runners))
         stopping = asyncio.Event()
+        if companion := self._application.companion:
+            background.start("The integration", partial(companion, stopping))
         for runner in self.runners:
             if runner.outlet:
                 stall = partial(self.health.stall_of, runner)

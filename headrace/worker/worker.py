@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, TypeVar, get_args, overload
+from typing import Any, Protocol, TypeVar, get_args, overload
 
 from headrace.config import Config
 from headrace.config.bus import check_pattern
@@ -21,6 +21,12 @@ _Middleware = Callable[
 ]
 M = TypeVar("M", bound=_Middleware)
 _Permanent = type[BaseException] | Iterable[type[BaseException]]
+
+
+class CeleryApp(Protocol):
+    """As much of `celery.Celery` as tells it from other things, since Celery is never imported here."""
+
+    def send_task(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Worker:
@@ -78,8 +84,14 @@ class Worker:
 
         return register if provider is None else register(provider)
 
-    def include(self, other: "Worker") -> None:
-        """Take on another worker's handlers, providers and lifespan. Its middleware wraps only its own."""
+    def include(self, other: "Worker | CeleryApp") -> None:
+        """Take on another worker's handlers, providers and lifespan. Its middleware wraps only its own.
+
+        Given a Celery app, `headrace run` serves its tasks beside this worker's handlers.
+        """
+        if is_celery_app(other):
+            self._application.celery_apps.append(other)
+            return
         if not isinstance(other, Worker):
             raise ConfigError(f"include takes a Worker, as in worker.include(billing.worker), not {other!r}.")
         self._application.include(application_of(other))
@@ -118,6 +130,12 @@ class Worker:
             return function
 
         return register
+
+
+def is_celery_app(value: object) -> bool:
+    return any(
+        (kind.__module__, kind.__name__) == ("celery.app.base", "Celery") for kind in type(value).__mro__
+    )
 
 
 def application_of(worker: Worker) -> Application:
