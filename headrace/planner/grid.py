@@ -34,7 +34,7 @@ class Setting:
 
 
 class Grid:
-    """The config's ceiling and any `scale_up_step` are limits. Settings with one window are neighbours."""
+    """The config's ceiling and any `scale_up_step` are limits."""
 
     def __init__(self, deployment: Deployment, pods: Sequence[Pod]) -> None:
         self._deployment = deployment

@@ -96,6 +96,8 @@ class Hpa:
                 highest = earlier
         while self._wishes and self._wishes[0][0] <= min(up_from, down_from):
             self._wishes.popleft()
+        while not self._up_window and self._wishes and self._wishes[-1][1] <= wish:
+            self._wishes.pop()  # it can never be the highest again
         self._wishes.append((now, wish))
         return lowest, highest
 

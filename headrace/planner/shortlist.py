@@ -6,7 +6,6 @@ The effort is counted in the HPA's syncs, never in seconds, so every machine giv
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 
@@ -18,9 +17,9 @@ from headrace.planner.screening import estimate
 from headrace.planner.timings import timings
 from headrace.scenarios import Scenario
 
-_FLEET_SYNCS_PER_PASS = 50_000_000
+_FLEET_SYNCS_PER_PASS = 40_000_000
 _MOST_FLEETS_PER_PASS = 5000
-_FEWEST_FLEETS_PER_PASS = 600
+_FEWEST_FLEETS_PER_PASS = 900
 _MOST_MINIMUMS = 100
 _TOO_DEAR = 1.05
 _WORTH_A_PASS = 1.01
@@ -59,7 +58,7 @@ class Shortlist:
             {round(size) for size in np.geomspace(floor + 1, max(floor + 1, most), _MOST_MINIMUMS)}
         )
         higher = [(at, size) for size in minimums if size <= most for at in range(len(settings))]
-        stride = _coprime_stride(math.ceil(len(higher) / self._budget), len(settings))
+        stride = _coprime_stride(math.ceil(len(higher) / (self._budget - len(settings))), len(settings))
         tried = self._screen(settings, [*((at, floor) for at in range(len(settings))), *higher[::stride]])
         passed()
         nearby = []
@@ -69,16 +68,21 @@ class Shortlist:
             at_floor = min((c.pod_seconds for c in meeting if c.rank[1] == floor), default=math.inf)
             if best and best.pod_seconds * _WORTH_A_PASS < at_floor:
                 kind = (place for place in higher if bool(settings[place[0]].keys) == is_own)
-                nearby += _promising(kind, tried, best)[: self._budget // 3]
+                nearby += _promising(kind, tried, best)[: self._budget // 5]
         tried |= self._screen(settings, nearby)
         passed()
         return [candidate for candidate in tried.values() if candidate.meets]
 
     def _screen(self, settings: Sequence[Setting], places: Iterable[Place]) -> dict[Place, Candidate]:
         found: dict[Place, Candidate] = {}
-        for _, same_mode in groupby(sorted(places), key=lambda place: bool(settings[place[0]].spec.rule)):
-            group = {(at, size): settings[at].at(size) for at, size in same_mode}
-            figures = self._estimate(list(group.values()))
+        by_window = sorted(places, key=lambda place: settings[place[0]].spec.window)
+        for has_rule in (True, False):
+            group = {
+                (at, size): settings[at].at(size)
+                for at, size in by_window
+                if bool(settings[at].spec.rule) == has_rule
+            }
+            figures = self._estimate(list(group.values())) if group else ()
             found |= {
                 place: Candidate(group[place], place, *row) for place, row in zip(group, figures, strict=True)
             }

@@ -95,12 +95,14 @@ def test_a_plan_never_lowers_the_ceiling():
     assert "max_replicas" not in facts["settings"]
 
 
+@pytest.mark.slow
 def test_slow_starts_get_a_window_that_bridges_the_gaps_between_bursts():
     waves = steps(*[(120, 1000), (420, 10)] * 8, (7200, 10))
     facts, _ = plan(deployment(startup_time="2m"), waves)
     assert (facts["settings"]["scale_down_after"], facts["planned"]["min_replicas"]) == ("10m", 1)
 
 
+@pytest.mark.slow
 def test_a_plan_lets_the_share_of_wait_percentile_be_late_and_saves_by_it():
     day = steps((10_000, 100), (300, 1000), (10_000, 100))
     strict, lenient = (plan(deployment(startup_time="1m", wait_percentile=p), day)[0] for p in (100, 95))
