@@ -18,16 +18,20 @@ from headrace.prefetch_calc import calculate
 def waiting(broker: LocalBroker, rounds: int) -> None:
     """Handlers that wait 20 ms: the share of concurrency ÷ handler time that is reached."""
     figures = Figures()
-    cases = [(concurrency, rtt) for concurrency in (15, 200) for rtt in ("0", "10ms")]
+    ways = {
+        "default": {},
+        "broker.rtt": {"HEADRACE_BROKER__RTT": "10ms", "HEADRACE_QUEUES__Q__HANDLER_TIME": "20ms"},
+        "adaptive_prefetch": {"HEADRACE_QUEUES__Q__ADAPTIVE_PREFETCH": "true"},
+    }
+    cases = [(concurrency, way) for concurrency in (15, 200) for way in ways]
     with Rig(broker, "headrace") as rig:
-        for concurrency, rtt in cases * rounds:
+        for concurrency, way in cases * rounds:
             count = concurrency * 150
             rig.fill(count)
-            settings = {"HEADRACE_BROKER__RTT": rtt, "HEADRACE_QUEUES__Q__HANDLER_TIME": "20ms"}
-            rate = rig.drain(count, concurrency, "waiting", **settings)["rate"]
-            figures[concurrency, rtt].append(100 * rate / (concurrency / 0.02))
+            rate = rig.drain(count, concurrency, "waiting", **ways[way])["rate"]
+            figures[concurrency, way].append(100 * rate / (concurrency / 0.02))
     print_table(
-        ["Concurrency", "broker.rtt", "% of ideal"], [[*case, figures.spread(case, 1)] for case in cases]
+        ["Concurrency", "Setting", "% of ideal"], [[*case, figures.spread(case, 1)] for case in cases]
     )
 
 

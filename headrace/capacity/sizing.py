@@ -10,6 +10,7 @@ from headrace.config.problems import dotted
 from headrace.config.process import PodConfig
 from headrace.config.queue import QueueConfig
 from headrace.core.units import format_duration
+from headrace.core.workloads import PROTOCOL_LIMIT
 from headrace.prefetch_calc.formula import Prefetch, calculate, memory_budget, share_budget
 
 SETTLE_SECONDS = 5  # after the slowest handler, to store its retry and ack it
@@ -89,6 +90,14 @@ def size_queues(config: Config, names: Iterable[str], pod: Resources) -> dict[st
             _in_time(compute(name, shares[name]), queue, config.broker.consumer_timeout), drain, grace
         )
     return sizings
+
+
+def most_prefetch(computed: Prefetch, queue: QueueConfig, consumer_timeout: float) -> int:
+    """How far an adaptive prefetch may rise. One that was set by hand does not."""
+    if queue.prefetch:
+        return computed.prefetch
+    fitting = replace(computed, prefetch=min(computed.memory_cap, PROTOCOL_LIMIT))
+    return _in_time(fitting, queue, consumer_timeout).prefetch
 
 
 def _in_time(computed: Prefetch, queue: QueueConfig, consumer_timeout: float) -> Prefetch:

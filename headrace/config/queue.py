@@ -64,7 +64,8 @@ class QueueConfig(Section):
     max_process_memory: Size | None = None
     """Replace a pool process that has more resident memory than this after a message."""
     adaptive_prefetch: bool = False
-    """Lower the prefetch while the last hour's messages are too large for the memory budget."""
+    """Raise the prefetch to cover the measured round trip to the broker, and lower it while the last
+    hour's messages are too large for the memory budget."""
     adapt_interval: PositiveDuration = 60.0
     """The least time between two changes of an adaptive prefetch."""
     retry_delays: Annotated[tuple[PositiveDuration, ...], Listed] = (10.0, 60.0, 300.0)

@@ -9,10 +9,11 @@ from functools import partial
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.amqp.sender import NO_TIMEOUT, Sender
+from headrace.capacity.sizing import most_prefetch
 from headrace.config import Config
 from headrace.config.topology import has_dead_queue, has_suspect_queue, suspect_queue, topology
 from headrace.consumer.access import check_access
-from headrace.consumer.adaptive import adapt_prefetch
+from headrace.consumer.adaptive import AdaptivePrefetch
 from headrace.consumer.adoption import check_adopted
 from headrace.consumer.conventions import Conventions
 from headrace.consumer.copier import Copier
@@ -70,6 +71,7 @@ class RabbitSource:
         self._config = config
         self._settings = settings = config.queue(queue)
         self._computed = computed
+        self._scheduler = scheduler
         self._link = link = links.consuming
         self._policies = links.policies
         losses = Losses()
@@ -111,15 +113,16 @@ class RabbitSource:
         if has_suspect_queue(settings):
             self._helpers.append(background.start(f"{queue}: running suspects", self.suspects.run))
         if settings.adaptive_prefetch:
-            adapting = partial(
-                adapt_prefetch,
+            adaptive = AdaptivePrefetch(
                 queue,
                 self._computed,
+                most_prefetch(self._computed, settings, self._config.broker.consumer_timeout),
                 settings.adapt_interval,
                 self._intake,
                 self._subscription,
+                self._scheduler,
             )
-            self._helpers.append(background.start(f"{queue}: adapting the prefetch", adapting))
+            self._helpers.append(background.start(f"{queue}: adapting the prefetch", adaptive.run))
 
     async def stop(self) -> None:
         self._lost_before_stop = self._settlement.lost_acks

@@ -8,6 +8,10 @@ from headrace.core.errors import ConfigError
 from headrace.core.units import format_duration, format_size
 from headrace.core.workloads import DEFAULT_MESSAGE_SIZE, DEFAULT_POOL, PROTOCOL_LIMIT, Workload
 
+_NEGLIGIBLE_SHARE = 0.01
+_LEAST_MARGIN_SECONDS = 0.01
+_MOST_PER_SLOT = 10  # a worker that is short of CPU measures a longer round trip the more it holds
+
 
 @dataclass(frozen=True)
 class Prefetch:
@@ -98,6 +102,17 @@ def calculate(
 def adapt(ceiling: int, budget: int, mean_size: float) -> int:
     """The adaptive rule: min(ceiling, budget ÷ mean size)."""
     return max(1, min(ceiling, int(budget / max(mean_size, 1))))
+
+
+def cover_round_trip(slots: int, rtt: float, handler_time: float) -> int:
+    """The prefetch that keeps `slots` busy through a measured round trip.
+
+    Acks and deliveries come in bursts, so it covers twice the mean, and at least 10 ms more than it.
+    """
+    if rtt <= _NEGLIGIBLE_SHARE * handler_time:
+        return slots
+    covered = rtt + max(rtt, _LEAST_MARGIN_SECONDS)
+    return slots + math.ceil(slots * min(covered / max(handler_time, 1e-9), _MOST_PER_SLOT - 1))
 
 
 def share_budget(budget: int, needs: dict[str, int]) -> dict[str, int]:
