@@ -18,7 +18,7 @@ from headrace.rehearsal.demo import demo_script, run_demo
 @json_option
 def command(compress: float, as_json: bool) -> None:
     """Replay a burst into an autoscaled fleet of real workers, beside its prediction. Stop one worker
-    midway, and account for every message.
+    midway, slow the handler down for a while, and account for every message.
 
     It takes about a minute, and exits 1 if a message is lost. It uses the broker that HEADRACE_BROKER__URL
     names, or else starts one, which needs the `local` extra.

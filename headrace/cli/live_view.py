@@ -57,7 +57,8 @@ class LiveView:
         self.say(
             f"arrivals {arrivals:5,.0f}/s  throughput {throughput:5,.0f}/s  "
             f"backlog {reading.backlog:5,} (predicted {backlog:5,.0f})  "
-            f"workers {reading.replicas:2} (predicted {replicas:2})  dead {reading.dead:,}"
+            f"workers {reading.replicas:2} (predicted {replicas:2})  dead {reading.dead:,}  "
+            f"handler {reading.handler_seconds * 1000:,.0f} ms"
         )
 
     def _at(self, time: float) -> Reading:
@@ -98,7 +99,12 @@ class LiveView:
                 {"measured": [each.replicas for each in readings], "predicted": [*replicas]},
             ),
         ]
-        rows = max(4, min(9, (self._console.height - 8) // 3))
+        if self._script.has_dependency:
+            measured = [each.handler_seconds * 1000 for each in readings]
+            configured = [self._script.deployment.queue.handler_time * 1000] * POINTS
+            title = f"Handler {now.handler_seconds * 1000:,.0f} ms"
+            panels.insert(1, Panel(title, {"measured": measured, "configured": configured}))
+        rows = max(3, min(9, (self._console.height - 8) // len(panels) - 1))
         return Group(
             drawn(Chart("", end, "seconds", panels), self._console, rows),
             Text(

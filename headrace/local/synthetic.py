@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from headrace.core.verdicts import Reject
+from headrace.local.dependency import Dependency
 from headrace.publisher.ledger import Journal
 
 TARGET = "headrace.local.synthetic_worker:worker"
@@ -38,6 +39,12 @@ def failures(number: int) -> dict[str, str]:
 def assignment() -> tuple[str, Journal]:
     """In a worker: the queue and the journal that `variables` named."""
     return os.environ[_QUEUE], Journal(Path(os.environ[_FOLDER]))
+
+
+def dependency() -> Dependency | None:
+    """In a worker: the dependency in the folder that `variables` named, if one was set there."""
+    found = Dependency(Path(os.environ[_FOLDER]))
+    return found if found.is_set else None
 
 
 async def perform(job: Job, attempt: int, journal: Journal) -> None:

@@ -1,4 +1,4 @@
-"""The demo's story: a burst, a fleet that grows to meet it, a worker stopped midway, and some failures."""
+"""The demo's story: a burst, a worker stopped midway, a handler that slows down, and a fleet that follows."""
 
 import asyncio
 from collections.abc import Mapping
@@ -14,19 +14,20 @@ from headrace.rehearsal.rehearsal import Rehearsal, open_rehearsal
 from headrace.rehearsal.run import Reading
 from headrace.rehearsal.script import Script
 from headrace.scenarios import Scenario
-from headrace.scenarios.model import Stretch
+from headrace.scenarios.model import Slowdown, Stretch
 
-_BURST = Stretch(60, 210, 600)
-_SCENARIO = Scenario("demo", (Stretch(0, 60, 100), _BURST, Stretch(210, 420, 100)))
+_BURST = Stretch(45, 135, 600)
+_SLOWDOWN = Slowdown(240, 330, 4)
+_SCENARIO = Scenario("demo", (Stretch(0, 45, 100), _BURST, Stretch(135, 427.5, 200)), slowdowns=(_SLOWDOWN,))
 _COMPRESS = 10
-_EVICTION = 120
+_EVICTION = 105
 _BODY_BYTES = 1000
 _QUEUE = {
     "message_size": _BODY_BYTES,
     "handler_time": "100ms",
     "timeout": "5s",
     "retry_delays": ["10s"],
-    "scaling": {"max_replicas": 8, "target_utilization": 0.75, "scale_down_after": "1m"},
+    "scaling": {"mode": "measured", "max_replicas": 10, "target_utilization": 0.8, "scale_down_after": "30s"},
 }
 
 
@@ -54,12 +55,14 @@ async def run_demo(script: Script, broker: Mapping[str, str], view: View) -> Bal
             f"{format_rate(_BURST.rate)}. The autoscaler runs {script.compress:g} times faster than life"
         )
         view.say("Of every 500 messages, five fail once, one always fails and one is rejected")
-        evicting = asyncio.create_task(_evict_a_worker(rehearsal, view, _EVICTION / script.compress))
+        telling = asyncio.gather(
+            _evict_a_worker(rehearsal, view, _EVICTION / script.compress), _tell_of_the_slowdown(script, view)
+        )
         try:
             measured = await rehearsal.run(script.schedule(), view.show)
-            await evicting
+            await telling
         finally:
-            evicting.cancel()
+            telling.cancel()
         return measured.balance
 
 
@@ -70,3 +73,11 @@ async def _evict_a_worker(rehearsal: Rehearsal, view: View, after: float) -> Non
     while worker.running:
         await asyncio.sleep(0.05)
     view.say(f"{worker.name} finished what it held and exited with code {worker.returncode}")
+
+
+async def _tell_of_the_slowdown(script: Script, view: View) -> None:
+    start, end, factor = _SLOWDOWN
+    await asyncio.sleep(start / script.compress)
+    view.say(f"The handler becomes {factor:g} times slower. Arrivals and the config stay as they are")
+    await asyncio.sleep((end - start) / script.compress)
+    view.say("The handler is quick again")

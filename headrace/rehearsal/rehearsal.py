@@ -5,6 +5,7 @@ backlog is then a Kth of the real one, so it is multiplied back before the autos
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from statistics import fmean
 from headrace.capacity.samples import Load, Sample
 from headrace.core.errors import HeadraceError
 from headrace.core.units import format_duration
+from headrace.local.dependency import Dependency
 from headrace.planner.autoscaler import Autoscaler, unlucky_phase
 from headrace.planner.timeline import Timeline, interpolate
 from headrace.publisher.bodies import Bodies
@@ -27,7 +29,7 @@ from headrace.scenarios import Arrival
 _READ_SECONDS = 0.1
 _STEER_SECONDS = 0.01
 _STALL_SECONDS = 30
-_RECENT_CALLS = 200
+_RECENT_CALLS = 50
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,11 @@ class Rehearsal:
     def __init__(self, script: Script, load_run: LoadRun) -> None:
         self.script, self.load_run = script, load_run
         folder = load_run.ledger.folder / "timings"
-        folder.mkdir()
+        (folder / standby.WHOLE_CALLS).mkdir(parents=True)
         self._timings = Ledger(folder)
+        self._calls = Ledger(folder / standby.WHOLE_CALLS) if script.has_dependency else self._timings
+        self._dependency, self._slowdown = Dependency(load_run.ledger.folder), math.nan
+        self._follow_slowdowns(0.0)
         names = {standby.TARGET_VARIABLE: script.target or "", standby.QUEUE_VARIABLE: script.deployment.name}
         self.pods = Pods(load_run.fleet, folder, names, script.pod.startup_time / script.compress)
         opening = script.expected.replicas[0][1]
@@ -70,8 +75,7 @@ class Rehearsal:
         return interpolate(self.timeline.times, self.timeline.admitted, time)
 
     def sample(self, since: float, time: float) -> Sample:
-        self._timings.read_journals()
-        seconds = fmean(self._timings.waits[-_RECENT_CALLS:] or [self.script.pod.handler_time])
+        seconds = self._call_seconds()
         arrived = self.published_by(time) - self.published_by(since)
         rate = max(0.0, arrived - self.depth_at(time) + self.depth_at(since)) / (time - since)
         waiting = interpolate(self.timeline.times, self.timeline.backlog, time)
@@ -79,6 +83,18 @@ class Rehearsal:
             self._consuming * self.script.pod.slots, rate, rate * seconds, self.depth_at(time) - waiting
         )
         return Sample(time, waiting, self._consuming, load if self._consuming else None)
+
+    def _call_seconds(self) -> float:
+        """The mean of the latest calls, with at least one for each slot."""
+        self._calls.read_journals()
+        recent = max(_RECENT_CALLS, round(self._consuming * self.script.pod.slots))
+        return fmean(self._calls.waits[-recent:] or [self.script.pod.handler_time])
+
+    def _follow_slowdowns(self, time: float) -> None:
+        scenario = self.script.scenario
+        if self.script.has_dependency and (slowdown := scenario.slowdown_at(time)) != self._slowdown:
+            self._slowdown = slowdown
+            self._dependency.set(slowdown=slowdown, capacity=scenario.dependency_capacity)
 
     async def prepare(self) -> None:
         """Start the processes: one for each pod that the prediction starts, and some to spare."""
@@ -106,6 +122,7 @@ class Rehearsal:
 
     def _steer(self) -> None:
         now, line = self.load_run.clock(), self.timeline
+        self._follow_slowdowns(now * self.script.compress)
         while self._scaler.next_step <= now * self.script.compress:
             self._scaler.step(self)
         self._wanted = max(self._wanted, self._scaler.replicas)
@@ -127,8 +144,10 @@ class Rehearsal:
                 publishing.result()
             reading = await self.load_run.read()
             waiting = self._record(reading)
-            show(replace(reading, backlog=waiting, replicas=self.timeline.replicas[-1][1]))
-            if last and min(last.backlog, reading.backlog) > script.prefetch.prefetch:
+            replicas, seconds = self.timeline.replicas[-1][1], self._call_seconds()
+            show(replace(reading, backlog=waiting, replicas=replicas, handler_seconds=seconds))
+            is_busy = last and min(last.backlog, reading.backlog) > script.prefetch.prefetch
+            if last and is_busy and not script.is_held_back(reading.time, reading.workers):
                 self._busy_pod_seconds += (reading.time - last.time) * (last.workers + reading.workers) / 2
                 self._busy_calls += reading.handled + reading.failures - last.handled - last.failures
             if len(ledger.waits) > calls or not published:

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from headrace.amqp.channel import Channel
 from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
+from headrace.amqp.reports import idle_exchange, reports_exchange
 from headrace.config import Config
 from headrace.config.topology import Topology, dead_queue, topology
 from headrace.core.errors import BrokerError
@@ -47,6 +48,7 @@ class Reading:
     backlog: int  # waiting in the work queue, not yet delivered
     workers: int  # consuming
     replicas: int = 0  # asked for
+    handler_seconds: float = 0.0  # of the latest calls
 
 
 def read_id(message_id: str | None) -> tuple[int, float]:
@@ -155,7 +157,7 @@ async def open_run(
             **synthetic.variables(queue, folder),
         }
         link = await cleanup.enter_async_context(Link(config.broker, "trial"))
-        cleanup.push_async_callback(_delete, link, declared)
+        cleanup.push_async_callback(_delete, link, queue, declared)
         await declare(link, declared)
         fleet = cleanup.enter_context(WorkerGroup(standby.WORKER, env=env))
         publisher = await cleanup.enter_async_context(
@@ -164,15 +166,10 @@ async def open_run(
         yield LoadRun(config, link, publisher, fleet, Ledger(folder), bodies)
 
 
-async def _delete(link: Link, declared: Topology) -> None:
+async def _delete(link: Link, queue: str, declared: Topology) -> None:
     with suppress(BrokerError):
-        async with link.borrow(_DeletingChannel) as channel:
-            await channel.delete(declared)
-
-
-class _DeletingChannel(Channel):
-    async def delete(self, declared: Topology) -> None:
-        for queue, _ in reversed(declared.queues):
-            await self.delete_queue(queue)
-        for exchange in declared.fanouts:
-            await self._call(partial(self._inner.exchange_delete, exchange))
+        async with link.borrow(Channel) as channel:
+            for name, _ in reversed(declared.queues):
+                await channel.delete_queue(name)
+            for exchange in (*declared.fanouts, reports_exchange(queue), idle_exchange(queue)):
+                await channel.delete_exchange(exchange)

@@ -49,6 +49,11 @@ class Script:
         if left_out := [key for key in ("fleet_rate_limit", "max_length") if getattr(queue, key)]:
             notes.append(f"The run and its prediction both leave out {' and '.join(left_out)}.")
             deployment = replace(deployment, queue=queue.model_copy(update=dict.fromkeys(left_out)))
+        if any(each.factor < 1 for each in scenario.slowdowns):
+            notes.append(
+                "A real call cannot be made quicker, so slowdowns by less than 1 are left out of both."
+            )
+            scenario = replace(scenario, slowdowns=tuple(s for s in scenario.slowdowns if s.factor >= 1))
         script = cls(replace(scenario, repeats=False), deployment, compress or 1.0, target)
         if compress is None:
             longest = _USUAL_SECONDS * _USUAL_MOST_COMPRESS
@@ -83,6 +88,16 @@ class Script:
     @property
     def pod(self) -> Pod:
         return self.deployment.pod(self.scenario)
+
+    @property
+    def has_dependency(self) -> bool:
+        """Whether the scenario makes calls longer than the handler alone would."""
+        return bool(self.scenario.slowdowns) or self.scenario.dependency_capacity < math.inf
+
+    def is_held_back(self, seconds: float, workers: int) -> bool:
+        """Whether the scenario keeps these workers below their handler's pace, that far into the run."""
+        is_capped = self.pod.capacity(workers) > self.scenario.dependency_capacity
+        return is_capped or self.scenario.slowdown_at(seconds * self.compress) > 1
 
     @property
     def rtt(self) -> float:

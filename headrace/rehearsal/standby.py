@@ -12,6 +12,7 @@ from headrace.local.workers import WorkerGroup, WorkerProcess
 WORKER = "headrace.rehearsal.worker:worker"
 TARGET_VARIABLE = "REHEARSAL_TARGET"
 QUEUE_VARIABLE = "REHEARSAL_QUEUE"
+WHOLE_CALLS = "whole"  # in the timings' folder: the times with the wait for the dependency
 _FOLDER_VARIABLE = "REHEARSAL_FOLDER"
 _START_SECONDS = 120
 _POLL_SECONDS = 0.01

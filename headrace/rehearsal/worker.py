@@ -8,7 +8,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from headrace.core.message import Message
@@ -21,6 +21,8 @@ from headrace.worker.worker import Worker, application_of
 
 queue, journal = synthetic.assignment()
 timings = Journal(standby.timings_folder())
+dependency = synthetic.dependency()
+calls = Journal(standby.timings_folder() / standby.WHOLE_CALLS)
 target = os.environ.get(standby.TARGET_VARIABLE)
 users = application_of(load_worker(target)) if target else None
 
@@ -33,12 +35,12 @@ async def stand_by() -> None:
 
 
 @contextmanager
-def timed() -> Iterator[None]:
+def timed(times: Journal) -> Iterator[None]:
     started = time.perf_counter()
     try:
         yield
     finally:
-        timings.record(0, handled=True, wait=time.perf_counter() - started)
+        times.record(0, handled=True, wait=time.perf_counter() - started)
 
 
 @contextmanager
@@ -53,18 +55,28 @@ def journaled(message: Message) -> Iterator[None]:
 
 
 async def call_synthetic(job: synthetic.Job, message: Message) -> None:
-    with timed():
+    with timed(timings):
         await synthetic.perform(job, message.attempt, journal)
 
 
 def observed(message: Message) -> Iterator[None]:
-    with journaled(message), timed():
+    with journaled(message), timed(timings):
         yield
+
+
+async def depending() -> AsyncIterator[None]:
+    """The scenario's slowdowns and its dependency's capacity, on top of the handler's own time."""
+    assert dependency
+    with timed(calls):
+        async with dependency.call():
+            yield
 
 
 worker = Worker()
 application = application_of(worker)
 application.gate = stand_by
+if dependency:
+    application.integrations.append(lambda _queue, _handler: depending)
 if users:
     application.include(users, {os.environ[standby.QUEUE_VARIABLE]: queue})
     application.integrations.append(lambda _queue, _handler: observed)

@@ -31,6 +31,7 @@ def test_it_rises_past_neither_a_setting_nor_the_memory_nor_the_consumer_timeout
     assert most_prefetch(fleet.sizing.prefetch, fleet.settings, config.broker.consumer_timeout) == most
 
 
+@pytest.mark.slow
 async def test_quick_handlers_get_a_buffer_and_lose_it_when_they_become_slow(vhost):
     settings = {"concurrency": 4, "adaptive_prefetch": True, "adapt_interval": "100ms"}
     config, worker, took = vhost.config(queues={"adapting": settings}), Worker(), [0.005]

@@ -34,7 +34,7 @@ def test_the_demo_accounts_for_every_message_and_leaves_the_users_broker_as_it_w
     }
     assert json.loads(done.stdout).items() >= expected.items()
     assert "exited with code 0" in done.stderr
-    assert "backlog" in done.stderr
+    assert "backlog" in done.stderr and "4 times slower" in done.stderr
     sizes = [int(count) for count in re.findall(r"workers +(\d+) \(predicted", done.stderr)]
     assert sizes[0] == 1
     assert "\x1b" not in done.stderr

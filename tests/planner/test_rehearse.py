@@ -142,3 +142,20 @@ def test_a_fleet_wakes_from_zero_and_grows_and_the_configured_broker_is_never_to
     assert facts["measured"]["peak_replicas"] == facts["predicted"]["peak_replicas"] == 3
     assert "workers  0 (predicted  0)" in done.stderr
     assert "Predicted" in (tmp_path / "run.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "limit", ['[dependency]\ncapacity = "20/s"', '[[slowdowns]]\nat = "0s"\nduration = "1h"\nfactor = 10']
+)
+def test_the_workers_obey_a_scenarios_capacity_and_slowdowns(vhost, headrace, tmp_path, limit):
+    queue = 'concurrency = 4\nhandler_time = "20ms"\nscaling = { max_replicas = 1 }'
+    (tmp_path / "headrace.toml").write_text(f"[queues.q]\n{queue}")
+    (tmp_path / "held.toml").write_text(f'[[phases]]\nduration = "20s"\nrate = "60/s"\n{limit}')
+    options = "--compress 10 --use-configured-broker --json"
+    done = headrace("rehearse", "held.toml", *options.split(), env=vhost.env())
+    assert done.returncode == 0, done.stderr
+    facts = json.loads(done.stdout)
+    assert facts["predicted"]["peak_backlog"] > 700 and facts["measured"]["peak_backlog"] > 600
+    assert facts["handler_seconds"] < 0.1, "the handler's own time is measured without the dependency's"
+    assert not [limit for limit in facts["machine_limits"] if "held it back" in limit]
