@@ -211,3 +211,9 @@ def _advice(error: Closed) -> str:
 @cache
 def _warn_once(warning: str) -> None:
     log.warning("%s", warning)
+
+
+def first_address(broker: BrokerConfig) -> tuple[str, int]:
+    """The host and port by which traces name the broker."""
+    node = Endpoint.of(broker, broker.completed_nodes[0])
+    return node.host, node.port

@@ -44,9 +44,10 @@ class Envelope(Protocol):
 class Message:
     """A read-only view of one message. A worker makes it and passes it to the handler."""
 
-    __slots__ = ("__weakref__", "_attempt", "_envelope", "_job")
+    __slots__ = ("__weakref__", "_attempt", "_envelope", "_job", "_trace")
 
     _job: RunningJob | None  # set only on a job's message
+    _trace: Mapping[str, str]  # set only while tracing is on
 
     def __init__(self, envelope: Envelope, attempt: int = 0) -> None:
         self._envelope = envelope
@@ -229,6 +230,15 @@ def running_job(message: Message) -> RunningJob | None:
 
 def attach_job(message: Message, job: RunningJob) -> None:
     message._job = job  # noqa: SLF001
+
+
+def trace_context(message: Message) -> Mapping[str, str]:
+    """The context of the attempt's span, as headers. It goes to a pool process with the message."""
+    return getattr(message, "_trace", {})
+
+
+def attach_trace_context(message: Message, headers: Mapping[str, str]) -> None:
+    message._trace = headers  # noqa: SLF001
 
 
 def label(message: Message) -> str:

@@ -6,9 +6,11 @@ A worker does this by itself wherever it finds Django in use, and never imports 
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
-from typing import TypeVar
+from typing import Any, TypeVar
 
 log = logging.getLogger("headrace")
 
@@ -43,3 +45,63 @@ def _set_up() -> bool:
     if is_needed := not (apps.ready or apps.loading):
         django.setup()
     return is_needed
+
+
+def renew_connections() -> Iterator[None]:
+    """Middleware for a plain `def`. As around a request, it closes connections that are broken or too old."""
+    _close_old()
+    try:
+        yield
+    finally:
+        _close_old()
+
+
+class SharedConnections:
+    """The connections of the one thread in which Django runs the queries of all async handlers.
+
+    Another handler may be in the middle of a cursor, so only a connection that is broken is closed.
+    """
+
+    def __init__(self) -> None:
+        from django.db.backends.signals import connection_created
+
+        self._may_be_open = True
+        connection_created.connect(self._on_created)
+
+    async def check(self) -> AsyncIterator[None]:
+        """Middleware for an `async def`. It leaves the loop only while a connection is open."""
+        if self._may_be_open:
+            from asgiref.sync import sync_to_async
+
+            await sync_to_async(self._close_broken)()
+        yield
+
+    def _on_created(self, **_: object) -> None:
+        self._may_be_open = True
+
+    def _close_broken(self) -> None:
+        connections = _open_connections()
+        self._may_be_open = bool(connections)
+        for connection in connections:
+            if not connection.in_atomic_block and not connection.is_usable():
+                connection.close()
+
+
+shared_connections = cache(SharedConnections)
+
+
+def _close_old() -> None:
+    for connection in _open_connections():
+        if not connection.in_atomic_block:  # as in a test case, which closing would end
+            # A failure to close says nothing about the message, and Django has let go of the connection.
+            with suppress(Exception):
+                connection.close_if_unusable_or_obsolete()
+
+
+def _open_connections() -> list[Any]:
+    """Those of this thread."""
+    from django.conf import settings
+    from django.db import connections
+
+    known = connections.all(initialized_only=True) if settings.configured else ()
+    return [each for each in known if each.connection is not None]

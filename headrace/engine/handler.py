@@ -93,6 +93,7 @@ class Handler:
     type: str | None = None
     decode: Callable[[bytes], object] | None = None
     around: tuple[Layer, ...] = ()
+    reply: bool = False
     batching: Batching | None = None
 
     def __post_init__(self) -> None:

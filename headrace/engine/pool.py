@@ -80,9 +80,9 @@ class ProcessExecutor(Executor):
         return child is not None
 
     def close(self) -> None:
-        """Processes that are idle get a moment to close what their providers have opened."""
+        """Idle processes get a moment to close what their providers have opened, and to send their spans."""
         super().close()
-        if any(call.has_shared_layers for call in self._calls):
+        if any(call.has_layers or call.has_shared_layers for call in self._calls):
             leaving = [self._idle.get_nowait() for _ in range(self._idle.qsize())]
             deadline = time.monotonic() + _EXIT_SECONDS
             for child in leaving:

@@ -56,7 +56,8 @@ def _vagueness(call: Call) -> tuple[int, int]:
 def refusing_others(queue: str, handlers: Sequence[Handler], type_field: str) -> Handler:
     """The fallback for a queue that has none. It is a handler so that middleware sees its failures too."""
     known = ", ".join(str(handler.type) for handler in handlers)
-    return Handler(partial(_refuse_async if handlers[0].is_async else _refuse, queue, type_field, known))
+    refuse = partial(_refuse_async if handlers[0].is_async else _refuse, queue, type_field, known)
+    return Handler(refuse, reply=any(handler.reply for handler in handlers))
 
 
 def _refuse(queue: str, field: str, known: str, message: Message) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.amqp import delays, frames, table
 from headrace.amqp.declare import declare
-from headrace.amqp.endpoints import Endpoints
+from headrace.amqp.endpoints import first_address
 from headrace.amqp.errors import Closed
 from headrace.amqp.link import Link
 from headrace.amqp.requesting import REPLY_TO, RequestSender
@@ -123,10 +123,10 @@ class Session:
 def _tracer(config: Config) -> Callable[[Outgoing, Confirm], None]:
     from headrace.telemetry.tracing import trace_publish
 
-    node = Endpoints(config.broker).current()[0]
+    server = first_address(config.broker)
 
     def trace(outgoing: Outgoing, confirm: Confirm) -> None:
-        headers, confirm.end_span = trace_publish(outgoing.exchange, outgoing.message, (node.host, node.port))
+        headers, confirm.end_span = trace_publish(outgoing.exchange, outgoing.message, server)
         outgoing.add_headers(headers)
 
     return trace

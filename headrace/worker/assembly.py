@@ -15,6 +15,7 @@ from headrace.engine.signatures import Function, Values, name_of, type_name
 from headrace.engine.wiring import Providers
 from headrace.publisher import Publisher, SyncPublisher
 from headrace.worker.application import Application, Registered
+from headrace.worker.built_in_middleware import built_in_middleware
 
 
 class Assembly:
@@ -67,8 +68,9 @@ class Assembly:
     def _call(self, registered: Registered) -> Call:
         queue, handler, owners = registered.queue, registered.handler, registered.owners
         integrated = [make(queue, handler) for each in self._application.tree() for make in each.integrations]
+        built_in = built_in_middleware(self.config, queue, handler)
         middleware = [
-            *(Layer(each, "Middleware") for each in (*self._outermost, *integrated) if each),
+            *(Layer(each, "Middleware") for each in (*self._outermost, *built_in, *integrated) if each),
             *(layer for owner in owners for layer in owner.middleware),
             *handler.around,
         ]

@@ -1,6 +1,7 @@
 """One queue inside a worker: its source, scheduler and pipeline, put together, started and drained."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,10 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from headrace.amqp.endpoints import first_address
 from headrace.amqp.reports import ReportSender
 from headrace.capacity.sizing import Sizing
 from headrace.config import Config
 from headrace.config.topology import topology
+from headrace.consumer.replies import Replies
 from headrace.consumer.source import Links, RabbitSource
 from headrace.core.message import Message
 from headrace.engine.isolation import IsolationLock
@@ -25,7 +28,7 @@ from headrace.telemetry import metrics
 from headrace.telemetry.outage import Outage
 from headrace.worker.application import Adapter
 from headrace.worker.reporting import Outlet
-from headrace.worker.stages import Jobs, traced, with_jobs
+from headrace.worker.stages import Jobs, reporting_to_sentry, traced, with_jobs
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -64,7 +67,7 @@ class QueueRunner:
         self._shared = shared
         self._adapter = shared.adapters.get(queue)
         concurrency = sizing.prefetch.concurrency
-        self._pipeline = Pipeline(queue, routes, settings, concurrency, self._stages())
+        self._pipeline = Pipeline(queue, routes, settings, concurrency, self._stages(routes))
         self.scheduler = Scheduler(
             queue,
             self._pipeline.attempt,
@@ -116,15 +119,21 @@ class QueueRunner:
         self._pipeline.close()
         return self.scheduler.abandon()
 
-    def _stages(self) -> list[Stage]:
+    def _stages(self, routes: Routes) -> list[Stage]:
         """Only those that the config asks for, innermost first."""
         stages: list[Stage] = []
         if self._adapter:
             stages.append(partial(self._adapter.stage, lambda message: self._pipeline.time_out(message)))
         if pause := self.settings.pause:
             stages.append(partial(pause_on_failures, self.queue, pause, self._pause_for_failures))
+        if "sentry_sdk" in sys.modules:
+            stages.append(partial(reporting_to_sentry, self.queue))
+        on_broker = self.settings.source != "postgres"
+        if on_broker and any(call.handler.reply for call in routes.calls):
+            stages.append(Replies(self.queue, self._shared.links.copying, routes).stage)
         if self._shared.config.tracing.enabled:
-            stages.append(partial(traced, self.queue))
+            server = first_address(self._shared.config.broker) if on_broker else None
+            stages.append(partial(traced, self.queue, server=server))
         return [*stages, partial(with_jobs, self._shared.jobs, self.queue, self._interrupt)]
 
     def _interrupt(self, message: Message) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Protocol
 from uuid import UUID
 
@@ -12,6 +13,7 @@ from headrace.core.job_marks import job_of
 from headrace.core.message import Message
 from headrace.core.outcomes import Attempt, DeadLetter, Delay, Outcome
 from headrace.core.timing import Throttle
+from headrace.engine.failures import exception_of
 from headrace.engine.scheduler import RETURN_SOON, Scheduler
 from headrace.engine.source import Source
 from headrace.telemetry.outage import Outage
@@ -37,16 +39,33 @@ class Jobs(Protocol):
         """Where such a queue's reports go."""
 
 
-def traced(queue: str, attempt: Attempt) -> Attempt:
-    """Give each attempt an OpenTelemetry span."""
-    from headrace.telemetry.tracing import mark_failed, trace_attempt
+def traced(queue: str, attempt: Attempt, *, server: tuple[str, int] | None = None) -> Attempt:
+    """Give each attempt an OpenTelemetry span. `server` is the broker, if the messages come from one."""
+    from headrace.telemetry.tracing import record_failure, trace_attempt
 
     async def run(message: Message) -> Outcome:
-        with trace_attempt(queue, message.id, message.attempt, message.headers) as span:
+        with trace_attempt(queue, message, server) as span:
             outcome = await attempt(message)
             if isinstance(outcome, Delay | DeadLetter) and outcome.failure:
-                mark_failed(span, outcome.failure.reason, outcome.failure.error)
+                record_failure(span, outcome.failure)
             return outcome
+
+    return run
+
+
+def reporting_to_sentry(queue: str, attempt: Attempt) -> Attempt:
+    """Give each attempt a Sentry scope, and report its failure. A `Retry` is one only if it is the last."""
+    from headrace.telemetry.sentry import message_scope, report
+
+    async def run(message: Message) -> Outcome:
+        with message_scope(queue, message):
+            outcome = await attempt(message)
+            if not isinstance(outcome, Delay | DeadLetter) or not (failure := outcome.failure):
+                return outcome
+            error = exception_of(failure)
+            if failure.reason != "retry" or isinstance(outcome, DeadLetter):
+                report(error)
+            return replace(outcome, failure=replace(failure, exception=error))  # the log gets the same one
 
     return run
 

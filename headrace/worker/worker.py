@@ -44,20 +44,22 @@ class Worker:
         *,
         permanent: _Permanent = (),
         type: str | None = None,
+        reply: bool = False,
         decode: Callable[[bytes], object] | None = None,
         around: _Middleware | Iterable[_Middleware] = (),
     ) -> Callable[[F], F]:
         """Make a function the handler of `queue`, or of its messages that fit the pattern `type`.
 
         An exception of a `permanent` type is not retried. `decode` reads a body that is not JSON, and
-        `around` is middleware for this handler alone.
+        `around` is middleware for this handler alone. With `reply`, a message that has a `reply_to` is
+        answered with what the function returns, or with its final failure.
         """
         if type is not None:
             try:
                 check_pattern(type)
             except ConfigError as error:
                 raise ConfigError(f"A handler's type {error}") from None
-        return self._registering(queue, permanent, decode, around, type=type)
+        return self._registering(queue, permanent, decode, around, type=type, reply=reply)
 
     def around(self, middleware: M) -> M:
         """Run a generator around every handler. The handler's exception is raised at its `yield`."""

@@ -112,3 +112,53 @@ def test_plain_run_sets_django_up_also_in_a_pool_process(env, vhost):
         publisher.publish("orders", 1)
         until(lambda: db.execute("SELECT state FROM shop_order").fetchone() == ("confirmed",))
     assert "orders.retry.5s" in [queue["name"] for queue in vhost.api("queues/{vhost}")]
+
+
+NOTING = """
+import os, django
+from django.conf import settings
+from django.db import connection
+from asgiref.sync import sync_to_async
+from shop.settings import DATABASES
+from headrace import Worker
+
+settings.configure(DATABASES={"default": DATABASES["default"] | {"CONN_MAX_AGE": int(os.environ["AGE"])}})
+django.setup()
+worker = Worker()
+
+def backend():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return cursor.fetchone()[0]
+
+async def backend_async():
+    return await sync_to_async(backend)()
+
+worker.handler("thread", reply=True)(backend)
+worker.handler("process", reply=True)(backend)
+worker.handler("loop", reply=True)(backend_async)
+"""
+
+
+@pytest.mark.parametrize("age", [0, 600])
+def test_a_dropped_connection_costs_no_message_an_attempt_wherever_its_handler_runs(
+    age, env, vhost, tmp_path
+):
+    (tmp_path / "noting.py").write_text(NOTING)
+    queues = {"thread": "", "loop": "", "process": 'workload = "cpu"'}
+    tables = (
+        f"[queues.{name}]\nconcurrency = 1\nretry_delays = []\n{more}\n" for name, more in queues.items()
+    )
+    (tmp_path / "headrace.toml").write_text("".join(tables))
+    env = env | {"AGE": str(age), "DJANGO_SETTINGS_MODULE": "", "PYTHONPATH": str(EXAMPLE)}
+    with (
+        WorkerGroup("noting", env=env, cwd=tmp_path) as fleet,
+        psycopg.connect(env["DATABASE_URL"], autocommit=True) as db,
+        SyncPublisher(vhost.config()) as publisher,
+    ):
+        fleet.start().wait_ready()
+        for queue in queues:
+            first, second = (publisher.request(queue, b"") for _ in range(2))
+            assert (first == second) == (age > 0 or queue == "loop")
+            db.execute("SELECT pg_terminate_backend(%s, 10000)", [second])
+            assert publisher.request(queue, b"") != second

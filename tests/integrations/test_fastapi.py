@@ -1,0 +1,45 @@
+import json
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from headrace.local import http
+from headrace.local.ports import HOST, free_port, is_listening, release_port
+from headrace.local.process import Process
+from headrace.local.workers import WorkerGroup, WorkerProcess
+from tests.support.waiting import until
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "fastapi"
+
+
+@pytest.mark.slow
+def test_the_example_takes_an_order_before_any_worker_runs_and_quotes_prices(
+    postgres, vhost, headrace, tmp_path
+):
+    env, port = vhost.env(HEADRACE_JOBS__URL=postgres.create()), free_port()
+    assert headrace("jobs", "migrate", env=env).returncode == 0
+    web = [sys.executable, "-m", "uvicorn", "shop:app", "--host", HOST, "--port", str(port)]
+
+    def get(path):
+        status, text = http.request(port, path)
+        return status, json.loads(text)
+
+    with (
+        Process(web, log=tmp_path / "web.log", env=env, cwd=EXAMPLE) as server,
+        closing(WorkerProcess(["jobs", "relay"], log=tmp_path / "relay.log", env=env, cwd=EXAMPLE)),
+        WorkerGroup("shop:worker", env=env, cwd=EXAMPLE) as fleet,
+    ):
+        server.wait_until(lambda: is_listening(port))
+        placed = http.request(
+            port, "/orders", "POST", '{"item": "kettle"}', {"Content-Type": "application/json"}
+        )
+        assert placed == (202, '{"id":1}') and get("/orders/1") == (200, {"state": "placed"})
+        fleet.start().wait_ready()
+        until(lambda: get("/orders/1") == (200, {"state": "confirmed"}))
+        assert get("/prices/kettle") == (200, {"cents": 2500})
+        assert get("/prices/teapot") == (404, {"detail": "no such item"})
+        server.stop()
+        assert "Traceback" not in server.output()
+    release_port(port)
