@@ -1,1 +1,1 @@
-"""Jobs a second beside procrastinate, and the cost of a claim among a million finished jobs."""
+"""Jobs beside procrastinate: their rate, the time to start one, the cost of a claim, and a fan-in."""

@@ -1,6 +1,8 @@
-"""A job that does nothing, on Headrace."""
+"""Jobs that do next to nothing, on Headrace."""
 
-from headrace import Worker
+import time
+
+from headrace import Message, Worker, jobs
 
 worker = Worker()
 
@@ -8,3 +10,13 @@ worker = Worker()
 @worker.handler("bench")
 async def nothing(body: dict[str, int]) -> None:
     pass
+
+
+@worker.handler("clock")
+async def tell_time() -> float:
+    return time.time()
+
+
+@worker.handler("gather")
+async def count_parents(message: Message) -> int:
+    return len(jobs.parent_results(message))

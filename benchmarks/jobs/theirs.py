@@ -1,4 +1,4 @@
-"""A job that does nothing, on procrastinate. Runs in a venv of its own: theirs.py URL JOBS CONCURRENCY"""
+"""A job that does nothing, on procrastinate, in a venv of its own: theirs.py URL JOBS CONCURRENCY POOL"""
 
 import logging
 import sys
@@ -7,8 +7,8 @@ import procrastinate
 import uvloop
 
 logging.disable(logging.WARNING)
-url, count, concurrency = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url))
+url, (count, concurrency, pool) = sys.argv[1], map(int, sys.argv[2:])
+app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url, min_size=pool, max_size=pool))
 
 
 @app.task(name="nothing")
