@@ -23,7 +23,7 @@ EARLY_SECONDS = 0.25  # the broker's clock times a retry, and the database's jud
 # a concurrency key, it goes back to wait for a place instead.
 _START: Final = f"""
     WITH asked AS (
-        SELECT * FROM unnest(%(0)b::uuid[], %(1)b::uuid[], %(2)b::bigint[], %(3)b::boolean[])
+        SELECT * FROM unnest(%(0)s::uuid[], %(1)s::uuid[], %(2)s::bigint[], %(3)s::boolean[])
         AS _ (lease, id, ticket, is_fresh)
     ), free AS (
         SELECT asked.*, outcome IS NOT NULL AND concurrency_key IS NOT NULL AS needs_place
@@ -56,7 +56,7 @@ _START: Final = f"""
 # The answer is the leases whose jobs are to stop.
 _RENEW: Final = """
     WITH held AS (
-        SELECT * FROM unnest(%(leases)b::uuid[], %(ids)b::uuid[], %(progress)b::text[])
+        SELECT * FROM unnest(%(leases)s::uuid[], %(ids)s::uuid[], %(progress)s::text[])
         AS _ (lease, id, latest)
     ), free AS (
         SELECT id, latest FROM held JOIN headrace_jobs.jobs job USING (lease, id)
@@ -83,8 +83,8 @@ _PARENT_RESULTS: Final = """
 # message has carrier 0: it has none in a delay queue, and its worker does the review that a relay would.
 _FINISH: Final = f"""
     WITH ended AS (
-        SELECT * FROM unnest(%(0)b::uuid[], %(1)b::uuid[], %(2)b::text[], %(3)b::text[],
-            %(4)b::integer[], %(5)b::interval[], %(6)b::text[], %(7)b::text[])
+        SELECT * FROM unnest(%(0)s::uuid[], %(1)s::uuid[], %(2)s::text[], %(3)s::text[],
+            %(4)s::integer[], %(5)s::interval[], %(6)s::text[], %(7)s::text[])
         AS _ (lease, id, latest, ending, attempts_used, wait, result, error)
     ), free AS (
         SELECT ended.*,
@@ -169,7 +169,7 @@ class Leases:
         leases, ids, progress = map(
             list, zip(*((job.lease, job.id, job.progress) for job in jobs), strict=True)
         )
-        rows = await self._database.query(
+        rows = await self._database.by_index(
             _RENEW, leases=leases, ids=ids, progress=progress, lease=self._length
         )
         stopping = {lease for (lease,) in rows}
@@ -221,7 +221,7 @@ class _Batch:
             columns = zip(*(row for row, _ in batch), strict=True)
             arrays = {str(position): list(column) for position, column in enumerate(columns)}
             try:
-                rows = await self._database.query(self._statement, **arrays, **self._constants)
+                rows = await self._database.by_index(self._statement, **arrays, **self._constants)
             except Exception as error:
                 for _, answer in batch:
                     if not answer.done():
