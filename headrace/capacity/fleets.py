@@ -28,6 +28,10 @@ class Fleet:
     is_router: bool
 
     @property
+    def has_broker(self) -> bool:
+        return self.settings.source == "rabbitmq"
+
+    @property
     def prefetch_reason(self) -> str:
         return ". ".join(self.sizing.prefetch.working) + "."
 
@@ -60,7 +64,20 @@ def consumed_queues(config: Config) -> list[str]:
 
 def uses_jobs(config: Config) -> bool:
     """An empty `[jobs]` counts, since its URL is normally only in a Secret."""
-    return "jobs" in config.model_fields_set
+    return "jobs" in config.model_fields_set or any(
+        each.source == "postgres" for each in config.queues.values()
+    )
+
+
+def uses_broker(config: Config, fleets: Sequence[Fleet]) -> bool:
+    """False only if every queue that the config or a fleet names has its jobs straight from PostgreSQL."""
+    scheduled = (schedule.queue for schedule in config.jobs.schedules.values())
+    queues = [*consumed_queues(config), *scheduled, *(fleet.queue for fleet in fleets)]
+    return any(config.queue(queue).source == "rabbitmq" for queue in queues)
+
+
+def uses_relay(config: Config, fleets: Sequence[Fleet]) -> bool:
+    return "jobs" in config.model_fields_set and uses_broker(config, fleets)
 
 
 def chosen_queues(config: Config, only: Sequence[str]) -> list[str]:

@@ -20,7 +20,7 @@ from headrace.cli.options import DURATION, RATE, config_option, echo_json, json_
 from headrace.cli.tables import echo_table
 from headrace.config import Config
 from headrace.config.fields import check_queue_name
-from headrace.core.errors import HeadraceError
+from headrace.core.errors import ConfigError, HeadraceError
 from headrace.core.text import printable, shorten
 from headrace.operations.dead_letters import DeadLetters
 from headrace.operations.letters import Letter, Selection
@@ -63,6 +63,11 @@ def selects(default_limit: int | None) -> Callable[[_Command], _Command]:
             queue: str, limit: int | None, no_copies: bool, config_path: Path | None, **options: Any
         ) -> None:
             config = Config.load(config_path)
+            if config.queue(queue).source == "postgres":
+                raise ConfigError(
+                    f'Queue {queue!r} has source = "postgres", so it has failed jobs and no dead letters. '
+                    "Use `headrace jobs list --state failed` and `headrace jobs retry`."
+                )
             selection = Selection(**{name: options.pop(name) for name in Selection.__dataclass_fields__})
             if selection.text == "":
                 raise click.BadParameter("is empty, which every message would match.", param_hint="--match")

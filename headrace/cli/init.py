@@ -19,11 +19,33 @@ Then, each in a terminal of its own:
 
 The test needs no broker:
   pip install pytest && pytest"""
+_NEXT_WITHOUT_BROKER = """
+Then, with the `postgres` extra installed:
+  export HEADRACE_JOBS__URL=postgresql://user:password@localhost/shop
+  headrace jobs migrate
+  headrace jobs enqueue orders '{"id": 1, "amount": 250}'
+  headrace run app:worker
+
+The test needs no database:
+  pip install pytest && pytest"""
+# The lines of the starter's config that differ with no broker.
+_WITHOUT_BROKER = {
+    "broker.url is HEADRACE_BROKER__URL": "jobs.url is HEADRACE_JOBS__URL",
+    '[broker]\n# url = "amqp://guest:guest@localhost/"': '[jobs]\n# url = "postgresql://localhost/shop"',
+    "[queues.orders]\n": '[queues.orders]\nsource = "postgres"                  # or "rabbitmq", later\n',
+}
 
 
 @click.command("init")
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
-def command(folder: Path) -> None:
+@click.option(
+    "--source",
+    type=click.Choice(["rabbitmq", "postgres"], case_sensitive=False),
+    default="rabbitmq",
+    show_default=True,
+    help="postgres needs no broker: the worker takes jobs straight from the database.",
+)
+def command(folder: Path, source: str) -> None:
     """Write a starter worker, config and test into FOLDER, or here. It never overwrites a file.
 
     \b
@@ -35,10 +57,13 @@ def command(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
-            (folder / name).write_bytes((files("headrace.cli") / "starter" / f"{name}.txt").read_bytes())
+            text = (files("headrace.cli") / "starter" / f"{name}.txt").read_text("utf-8")
+            for usual, instead in _WITHOUT_BROKER.items() if source == "postgres" else ():
+                text = text.replace(usual, instead)
+            (folder / name).write_text(text, "utf-8")
     except OSError as error:
         raise ConfigError(f"{error.filename}: cannot write it: {error.strerror}.") from None
     click.echo(f"Wrote {', '.join(_FILES)}.")
     if folder != Path():
         click.echo(f"\nGo there:\n  cd {printable(shlex.quote(str(folder)))}")
-    click.echo(_NEXT)
+    click.echo(_NEXT_WITHOUT_BROKER if source == "postgres" else _NEXT)

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from headrace.capacity.fleets import Fleet, plan_fleets
+from headrace.capacity.fleets import Fleet, plan_fleets, uses_relay
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
 from headrace.config.k8s import APP, IMAGE
@@ -109,7 +109,7 @@ def command(
     site = _site(config, **options)
     fleets = plan_fleets(config, queues)
     written = write_manifests(config, fleets, site, output, helm=helm)
-    keys = PodSetup(site, config).secret_keys
+    keys = PodSetup(site, config, fleets).secret_keys
     warnings = _warnings(config, fleets, site)
     if as_json:
         echo_json(asdict(written) | {"secret": {"name": site.name, "keys": keys}, "warnings": warnings})
@@ -162,6 +162,13 @@ def _warnings(config: Config, fleets: list[Fleet], site: Site) -> list[str]:
             for fleet in fleets
             if not fleet.scaling.min_replicas
         ]
+    is_always_up = any(fleet.scaling.min_replicas and not fleet.has_broker for fleet in fleets)
+    if (
+        config.jobs.schedules
+        and site.autoscaler == "keda"
+        and not (is_always_up or uses_relay(config, fleets))
+    ):
+        warnings.append("Nothing runs the schedules while every fleet is at zero. Give one min_replicas = 1.")
     variables = {name for table in (config.k8s, *(f.settings.k8s for f in fleets)) for name in table.env}
     warnings += [
         f"The value of {name} is written into the manifests. If it is secret, move it to env_from."

@@ -33,7 +33,8 @@ def command(queues: tuple[str, ...], config_path: Path | None, as_json: bool) ->
     if as_json:
         echo_json({"queues": rows})
     else:
-        echo_table(("queue", *_COUNTS), [row for row in rows if row["exists"] is not False])
+        columns = ("queue", *_COUNTS, *(["blocked"] if any("blocked" in row for row in rows) else []))
+        echo_table(columns, [{"blocked": 0} | row for row in rows if row["exists"] is not False])
     for warning in warnings:
         warn(warning)
     if missing := [repr(status.queue) for status in found if status.exists is False]:

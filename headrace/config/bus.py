@@ -109,6 +109,10 @@ class BusConfig(Section):
         return list(dict.fromkeys(rule.target for rule in self.rules))
 
     def conflicts(self, queues: Mapping[str, QueueConfig]) -> Iterator[str]:
+        for name in dict.fromkeys([self.queue, *self.targets] if self.rules else []):
+            if name in queues and queues[name].source == "postgres":
+                key = dotted(("queues", name, "source"))
+                yield f'{key} is "postgres", but the bus needs this queue on the broker. Remove that key.'
         if self.rules and self.queue in queues and queues[self.queue].scaling.min_replicas == 0:
             yield (
                 f"{dotted(('queues', self.queue, 'scaling', 'min_replicas'))} is 0, but a router must be "

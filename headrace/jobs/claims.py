@@ -18,7 +18,7 @@ SUSPECT: Final = 2
 ALONE: Final = 3
 POISON: Final = 5
 
-_READY: Final = "queue = %(queue)s AND outcome IS NULL AND hold IS NULL"
+_RELEASED: Final = "queue = %(queue)s AND outcome IS NULL AND hold IS NULL"
 _IS_NOT_PAUSED: Final = """NOT EXISTS (
     SELECT FROM headrace_jobs.pauses WHERE queue = %(queue)s AND coalesce(ends_at > now(), true))"""
 _IS_FREE: Final = "NOT is_cancelling AND (lease_until IS NULL OR %(takes_over)s AND lease_until <= now())"
@@ -26,9 +26,9 @@ _CRASHES: Final = "crashes + (lease_until IS NOT NULL)::int"
 
 # Hops down the index from one priority in use to the next, so that no job for later is read on the way.
 _PRIORITIES: Final = f"""RECURSIVE priorities (level) AS (
-        SELECT max(priority) FROM headrace_jobs.jobs WHERE {_READY}
+        SELECT max(priority) FROM headrace_jobs.jobs WHERE {_RELEASED}
         UNION ALL
-        SELECT (SELECT max(priority) FROM headrace_jobs.jobs WHERE {_READY} AND priority < level)
+        SELECT (SELECT max(priority) FROM headrace_jobs.jobs WHERE {_RELEASED} AND priority < level)
         FROM priorities WHERE level > 0
     )"""
 
@@ -44,7 +44,8 @@ CLAIM: Final = f"""
     WHERE id = ANY (ARRAY(
         SELECT id FROM priorities, LATERAL (
             SELECT id FROM headrace_jobs.jobs
-            WHERE {_READY} AND priority = level AND run_at <= now() AND {_IS_FREE} AND {_CRASHES} < {SUSPECT}
+            WHERE {_RELEASED} AND priority = level AND run_at <= now() AND {_IS_FREE}
+                AND {_CRASHES} < {SUSPECT}
             ORDER BY run_at, id LIMIT %(rows)s FOR NO KEY UPDATE SKIP LOCKED) _
         WHERE {_IS_NOT_PAUSED} LIMIT %(rows)s))
     RETURNING {_CLAIMED}, crashes"""
@@ -52,7 +53,7 @@ _NEXT_DUE: Final = f"""
     WITH {_PRIORITIES}
     SELECT extract(epoch FROM min((
         SELECT min(run_at) FROM headrace_jobs.jobs
-        WHERE {_READY} AND priority = level AND run_at > now() - %(since)s AND lease_until IS NULL
+        WHERE {_RELEASED} AND priority = level AND run_at > now() - %(since)s AND lease_until IS NULL
     )) - now())::float8
     FROM priorities"""
 

@@ -11,7 +11,7 @@ from typing import Any, Final, LiteralString, Self
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from headrace.config.jobs import JobsConfig
+from headrace.config.jobs import JobsConfig, missing_url
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.jobs.connections import Row
 from headrace.jobs.schema import require_current, stored_version
@@ -117,6 +117,13 @@ class Database:
         connection, self._connection = self._connection, None
         if connection:
             await connection.close()
+
+
+def database_of(queue: str, settings: JobsConfig, purpose: str) -> Database:
+    """For looking at a queue that has no broker."""
+    if settings.url is None:
+        raise missing_url(queue)
+    return Database(settings, purpose)
 
 
 @contextmanager

@@ -20,6 +20,8 @@ STATE: Final = """coalesce(outcome, CASE WHEN lease_until > statement_timestamp(
 # Spelled out so that each part has an index, and no finished job is read.
 UNFINISHED: Final = """(outcome IS NULL AND hold IS NULL
     OR hold = 'parents' OR hold = 'time' OR hold = 'limit')"""
+# A worker with a free slot could start it now.
+READY: Final = "outcome IS NULL AND hold IS NULL AND run_at <= now() AND coalesce(lease_until <= now(), true)"
 
 _FAILED_PARENT: Final = """CASE WHEN hold = 'parents' THEN (
     SELECT 'It waits for job ' || parent || ', which is ' || ending || '. Retry that job, or cancel this one.'

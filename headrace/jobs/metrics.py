@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from headrace.config import Config
 from headrace.jobs.connections import Row
 from headrace.jobs.database import Database, DatabaseError
-from headrace.jobs.job import STATE, STATES, UNFINISHED
+from headrace.jobs.job import READY, STATE, STATES, UNFINISHED
 
 RELAYED = Counter("headrace_jobs_relayed", "Jobs that the broker confirmed.", ["queue"])
 LOST = Counter("headrace_jobs_lost", "Jobs whose message vanished before a worker ended them.", ["queue"])
@@ -24,14 +24,15 @@ _PAUSE_PER_SECOND_SPENT = 50  # counting takes at most 2% of a connection, howev
 _COUNT: Final = f"""
     WITH counted AS (
         SELECT queue, outcome AS state, count(*), extract(epoch FROM max(finished_at)) AS finished_at,
-            NULL AS lag
+            NULL AS lag, 0 AS ready
         FROM headrace_jobs.jobs WHERE outcome IS NOT NULL GROUP BY 1, 2
         UNION ALL
-        SELECT queue, {STATE}, count(*), NULL, extract(epoch FROM now() - min(send_at))
+        SELECT queue, {STATE}, count(*), NULL, extract(epoch FROM now() - min(send_at)),
+            count(*) FILTER (WHERE {READY})
         FROM headrace_jobs.jobs WHERE {UNFINISHED} GROUP BY 1, 2
     ), stale AS (
-        SELECT (SELECT json_agg(json_build_array(queue, state, count, finished_at, lag)) FROM counted)
-            AS counts
+        SELECT (SELECT json_agg(json_build_array(queue, state, count, finished_at, lag, ready))
+            FROM counted) AS counts
         FROM (SELECT FROM headrace_jobs.census WHERE due_at <= now() FOR UPDATE SKIP LOCKED) _ OFFSET 0
     ), stored AS (
         UPDATE headrace_jobs.census
@@ -74,8 +75,11 @@ class Census(Collector):
         if (rows := self._rows) is None:
             return
         found = {(queue, state): figures for queue, state, *figures in rows}
-        nothing = (0, 0, 0)
+        nothing = (0, 0, 0, 0)
         jobs = GaugeMetricFamily("headrace_jobs", "Jobs, by state.", labels=["queue", "state"])
+        ready = GaugeMetricFamily(
+            "headrace_jobs_ready", "Waiting jobs that no concurrency key holds back.", labels=["queue"]
+        )
         lag = GaugeMetricFamily(
             "headrace_jobs_relay_lag_seconds",
             "The age of the oldest due job that the broker does not have yet.",
@@ -89,9 +93,10 @@ class Census(Collector):
         for queue in sorted(self._queues):
             for state in STATES:
                 jobs.add_metric([queue, state], found.get((queue, state), nothing)[0])
+            ready.add_metric([queue], found.get((queue, "waiting"), nothing)[3])
             failed.add_metric([queue], found.get((queue, "failed"), nothing)[1])
             is_relayed = self._config.queue(queue).source == "rabbitmq"
             lag.add_metric([queue], (is_relayed and found.get((queue, "waiting"), nothing)[2]) or 0)
-        yield from (jobs, failed)
+        yield from (jobs, ready, failed)
         if self._is_relay:  # an alert takes its absence to mean that no relay runs
             yield lag

@@ -5,7 +5,6 @@ from datetime import datetime, timedelta
 from typing import Final
 from uuid import UUID, uuid4
 
-from headrace.capacity.samples import REPORT_SECONDS
 from headrace.jobs.database import Database
 
 _WRITE: Final = """
@@ -33,14 +32,15 @@ class ReportWriter:
 
 
 class ReportReader:
-    """Gives each report of one queue's workers once."""
+    """Gives each report of one queue's workers once, beginning with those of the last `recent` seconds."""
 
-    def __init__(self, queue: str, database: Database) -> None:
+    def __init__(self, queue: str, database: Database, recent: float) -> None:
+        self._recent = timedelta(seconds=recent)
         self._queue = queue
         self._database = database
         self._seen: set[tuple[UUID, datetime]] = set()
 
     async def read(self) -> list[bytes]:
-        rows = await self._database.query(_READ, queue=self._queue, recent=timedelta(seconds=REPORT_SECONDS))
+        rows = await self._database.query(_READ, queue=self._queue, recent=self._recent)
         seen, self._seen = self._seen, {(writer, at) for writer, at, _ in rows}
         return [report for writer, at, report in rows if (writer, at) not in seen]

@@ -58,11 +58,14 @@ def adapter_values(fleets: list[Fleet], site: Site, scope: Scope) -> dict[str, A
         rates = " or ".join(f"sum(rate({series}[1m]))" for series in scope.published(fleet.queue))
         # Before the first publish there is no such series, and a failing metric would forbid scale-in.
         arrivals = f"{rates} or 0 * max({depth})"
+        if not fleet.has_broker:  # no series counts new jobs, and while a fleet keeps up it ends as many
+            depth = scope.worker("headrace_jobs_ready", queue=fleet.queue)
+            arrivals = f"sum(rate({scope.worker('headrace_messages_total', queue=fleet.queue)}[1m]))"
         answer = scope.worker("headrace_scaler_replicas", queue=fleet.queue)
         second = (
             ("measured", answer, f"max({answer})") if fleet.scaling.rule else ("arrivals", depth, arrivals)
         )
-        for metric, series, query in (("backlog", depth, f"max({depth})"), second):
+        for metric, series, query in (("backlog", depth, scope.depth(fleet, with_running=True)), second):
             rules.append(
                 {
                     "seriesQuery": series,

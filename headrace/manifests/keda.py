@@ -9,6 +9,7 @@ from headrace.capacity.scaling import SYNC_SECONDS
 from headrace.config.topology import has_suspect_queue, suspect_queue
 from headrace.core.errors import ConfigError
 from headrace.core.units import format_duration
+from headrace.manifests import postgres
 from headrace.manifests.hpa import behavior, thousandths
 from headrace.manifests.pod_config import MANAGEMENT_KEY, TLS_SWITCH, PodSetup
 from headrace.manifests.render import Because
@@ -34,9 +35,7 @@ def scaled_object(fleet: Fleet, setup: PodSetup) -> Object:
             "behavior": "currentReplicasIfHigher",
         },
         "advanced": {"horizontalPodAutoscalerConfig": hpa},
-        "triggers": Because(
-            _triggers(fleet, setup), "Over HTTP, unlike AMQP, unacked messages count: a busy pod is not idle."
-        ),
+        "triggers": _triggers(fleet, setup),
     }
     found = setup.site.object("keda.sh/v1alpha1", "ScaledObject", name, spec=spec)
     if annotations := _annotations(fleet, adopts_hpa):
@@ -95,7 +94,17 @@ def _around_zero(fleet: Fleet) -> dict[str, Because]:
     }
 
 
-def _triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
+def _triggers(fleet: Fleet, setup: PodSetup) -> Because:
+    measured = [_measured_trigger(fleet, setup)] if fleet.scaling.rule else []
+    if fleet.has_broker:
+        note = "Over HTTP, unlike AMQP, unacked messages count: a busy pod is not idle."
+        return Because([*measured, *_broker_triggers(fleet, setup)], note)
+    return Because(
+        [*measured, *postgres.triggers(fleet, setup)], "Running jobs count: a busy pod is not idle."
+    )
+
+
+def _broker_triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
     scaling, why = fleet.scaling, fleet.scaling.reasons
     target, reason = fleet.backlog_target
     depth = str(target)
@@ -106,7 +115,7 @@ def _triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
     if not scaling.min_replicas and has_suspect_queue(fleet.settings):
         wake = Because(depth, "Messages that were held during two crashes wait here, and need a pod too.")
         wanted.append(("suspects", suspect_queue(fleet.queue), "QueueLength", wake))
-    triggers = [
+    return [
         {
             "type": "rabbitmq",
             "name": name,
@@ -116,7 +125,6 @@ def _triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
         }
         for name, queue, mode, value in wanted
     ]
-    return [_measured_trigger(fleet, setup), *triggers] if scaling.rule else triggers
 
 
 def _measured_trigger(fleet: Fleet, setup: PodSetup) -> Object:

@@ -6,9 +6,9 @@ It then gets the user's `[k8s]` settings and its place in the chart like any oth
 
 from dataclasses import dataclass
 
-from headrace.capacity.fleets import Fleet, uses_jobs
+from headrace.capacity.fleets import Fleet, uses_relay
 from headrace.config import Config
-from headrace.manifests import hpa, keda, monitoring
+from headrace.manifests import hpa, keda, monitoring, postgres
 from headrace.manifests.alerts import alert_groups
 from headrace.manifests.declare import declare_job
 from headrace.manifests.folder import BROKER_FILE
@@ -32,9 +32,13 @@ class ObjectFile:
 
 
 def object_files(config: Config, fleets: list[Fleet], site: Site) -> list[ObjectFile]:
-    setup = PodSetup(site, config)
+    setup = PodSetup(site, config, fleets)
     uses_keda = site.autoscaler == "keda"
-    shared = [setup.config_map(), *([keda.trigger_authentication(setup)] if uses_keda else [])]
+    shared = [setup.config_map()]
+    if uses_keda and setup.uses_broker:
+        shared.append(keda.trigger_authentication(setup))
+    if uses_keda and not all(fleet.has_broker for fleet in fleets):
+        shared.append(postgres.trigger_authentication(setup))
     files = [ObjectFile("config.yaml", shared)]
     if site.rabbitmq:
         files.append(ObjectFile(BROKER_FILE, broker_objects(site, config.broker)))
@@ -43,7 +47,7 @@ def object_files(config: Config, fleets: list[Fleet], site: Site) -> list[Object
     files += [_fleet_file(fleet, setup) for fleet in fleets]
     if measured := [fleet for fleet in fleets if fleet.scaling.rule]:
         files.append(ObjectFile("scaler.yaml", scaler_objects(measured, setup)))
-    if uses_jobs(config):
+    if uses_relay(config, fleets):
         relay = [relay_deployment(setup), disruption_budget(site, site.relay_name)]
         files.append(ObjectFile("relay.yaml", relay))
     if site.monitoring:

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 import tomli_w
 
 from headrace.capacity.cgroup import Resources
-from headrace.capacity.fleets import Fleet, uses_jobs
+from headrace.capacity.fleets import Fleet, uses_broker, uses_jobs
 from headrace.capacity.scaling import planned_pod
 from headrace.config import Config
 from headrace.config.process import MetricsConfig
@@ -32,10 +32,15 @@ class PodSetup:
 
     site: Site
     config: Config
+    fleets: list[Fleet]
 
     @property
     def port(self) -> int:
         return self.config.metrics.port or MetricsConfig().port
+
+    @cached_property
+    def uses_broker(self) -> bool:
+        return uses_broker(self.config, self.fleets)
 
     @property
     def tls_files(self) -> list[tuple[str, str, str]]:
@@ -47,7 +52,7 @@ class PodSetup:
     def secret_urls(self) -> list[str]:
         """The sections whose `url` comes from the Secret."""
         used = {
-            "broker": not self.site.rabbitmq,
+            "broker": self.uses_broker and not self.site.rabbitmq,
             "redis": self.config.redis.url is not None,
             "jobs": uses_jobs(self.config),
         }
@@ -57,7 +62,7 @@ class PodSetup:
     def secret_keys(self) -> list[str]:
         """What the user has to put in the Secret."""
         keys = [f"{section}-url" for section in self.secret_urls]
-        if self.site.autoscaler == "keda" and not self.site.rabbitmq:
+        if self.site.autoscaler == "keda" and self.uses_broker and not self.site.rabbitmq:
             keys.append(MANAGEMENT_KEY)
         return keys + [key for _, key, _ in self.tls_files]
 
@@ -81,7 +86,7 @@ class PodSetup:
 
     @cached_property
     def shared_settings(self) -> dict[str, Any]:
-        """What every pod uses. Only a router uses the bus's rules, and only a relay the schedules."""
+        """What every pod uses. Only a router uses the bus's rules, and not every pod the schedules."""
         own = {"bus": "rules", "jobs": "schedules"}
         tables = {
             name: {key: value for key, value in table.items() if key != own.get(name)}
@@ -93,7 +98,8 @@ class PodSetup:
     def worker_digest(self, fleet: Fleet) -> str:
         """The pod's size is left out, since it is in the pod's template already."""
         table = self.sections.get("queues", {}).get(fleet.queue)
-        return digest([self.shared_settings, table, self.sections["bus"] if fleet.is_router else None])
+        own = "bus" if fleet.is_router else None if fleet.has_broker else "jobs"
+        return digest([self.shared_settings, table, own and self.sections.get(own)])
 
     @property
     def relay_digest(self) -> str:

@@ -4,6 +4,8 @@ import json
 import re
 from dataclasses import dataclass
 
+from headrace.capacity.fleets import Fleet
+
 PUBLISHED = "rabbitmq_queue_exchange_messages_published_total"
 # The counters of publishes, best first, each with its label for the vhost. The last two are for brokers
 # without the others: a series of theirs ends when its publisher's channel closes.
@@ -33,6 +35,15 @@ class Scope:
     def broker(self, metric: str, queue: str) -> str:
         """A queue's series from either endpoint. Both may be scraped, so take `max` before all else."""
         return _select("", self._of_queue(queue, "vhost"), either_endpoint(metric))
+
+    def depth(self, fleet: Fleet, *, with_running: bool = False) -> str:
+        """What waits for a fleet. Not a sum of series: several nodes, or workers, can report one queue."""
+        if fleet.has_broker:
+            metric = "rabbitmq_queue_messages" if with_running else "rabbitmq_queue_messages_ready"
+            return f"max({self.broker(metric, fleet.queue)})"
+        ready = f"max({self.worker('headrace_jobs_ready', queue=fleet.queue)})"
+        running = f"max({self.worker('headrace_jobs', queue=fleet.queue, state='active')})"
+        return f"({ready} + {running})" if with_running else ready
 
     def published(self, queue: str) -> list[str]:
         """The counters of publishes to a queue, of which the first with data is to be used."""

@@ -7,6 +7,7 @@ from headrace.manifests.render import Because
 from headrace.manifests.site import Object
 
 _RELAY_GRACE_SECONDS = 20
+_NO_USER_CODE = Because(SMALL, "It runs none of your code.")
 
 
 def worker_deployment(fleet: Fleet, setup: PodSetup) -> Object:
@@ -19,6 +20,7 @@ def worker_deployment(fleet: Fleet, setup: PodSetup) -> Object:
     probes = serving(setup, fleet.settings.scaling.startup_time, fleet.sizing.grace_seconds)
     pod = {
         "terminationGracePeriodSeconds": Because(fleet.sizing.grace_seconds, fleet.grace_reason),
+        **({} if fleet.has_broker else _migration(setup, "Safe to run twice at once.")),
         "containers": [container(setup, "worker", args, resources) | probes],
     }
     note = "There is no replicas: the autoscaler owns the count, and every apply would reset it."
@@ -32,9 +34,8 @@ def relay_deployment(setup: PodSetup) -> Object:
     relay = container(setup, "relay", ["jobs", "relay"], resources)
     pod = {
         "terminationGracePeriodSeconds": Because(_RELAY_GRACE_SECONDS, "A relay exits within 15s."),
-        "initContainers": Because(
-            [container(setup, "migrate", ["jobs", "migrate"], resources)],
-            "Safe to run twice at once. Workers exit and restart until it has run.",
+        **_migration(
+            setup, "Safe to run twice at once. Workers exit and restart until it has run.", resources
         ),
         "containers": [relay | serving(setup, 0, _RELAY_GRACE_SECONDS)],
     }
@@ -43,6 +44,10 @@ def relay_deployment(setup: PodSetup) -> Object:
     return deployment(
         setup, setup.site.relay_name, pod, digest=setup.relay_digest, note=note, replicas=replicas
     )
+
+
+def _migration(setup: PodSetup, note: str, resources: Because = _NO_USER_CODE) -> Object:
+    return {"initContainers": Because([container(setup, "migrate", ["jobs", "migrate"], resources)], note)}
 
 
 def _rollout(fleet: Fleet) -> Because:

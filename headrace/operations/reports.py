@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from headrace.amqp.link import Link
@@ -64,6 +64,17 @@ class FleetReports:
                 self.problem, self._listening_since = error, None
             await asyncio.sleep(10 if isinstance(self.problem, ReportsRefused) else backoff.next())
 
+    async def poll(self, read: Callable[[], Awaitable[list[bytes]]]) -> None:
+        """Like `listen`, for a queue whose workers write their reports to PostgreSQL."""
+        while True:
+            try:
+                for data in await read():
+                    self.receive(data)
+                self.on_listening()
+            except HeadraceError as error:
+                self.problem, self._listening_since = error, None
+            await asyncio.sleep(REPORT_SECONDS / 4)
+
     def _forget_stale(self) -> None:
         oldest_fresh = time.monotonic() - FRESH_SECONDS
         while self._latest and self._latest[first := next(iter(self._latest))][0] < oldest_fresh:
@@ -74,9 +85,17 @@ class FleetReports:
 async def watch_reports(config: Config, queues: Iterable[str]) -> AsyncIterator[dict[str, FleetReports]]:
     """Each queue's fleet, kept up to date inside the block."""
     fleets = {queue: FleetReports(queue) for queue in queues}
-    async with Link(config.broker, "reports") as link, Background() as background:
+    async with AsyncExitStack() as stack, Background() as background:
+        link = await stack.enter_async_context(Link(config.broker, "reports"))
         for queue, fleet in fleets.items():
-            background.start(f"{queue}: reading reports", partial(fleet.listen, link))
+            receive = partial(fleet.listen, link)
+            if config.queue(queue).source == "postgres":
+                from headrace.jobs.database import database_of
+                from headrace.jobs.reports import ReportReader
+
+                database = await stack.enter_async_context(database_of(queue, config.jobs, "reports"))
+                receive = partial(fleet.poll, ReportReader(queue, database, REPORT_SECONDS).read)
+            background.start(f"{queue}: reading reports", receive)
         yield fleets
 
 

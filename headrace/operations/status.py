@@ -16,6 +16,7 @@ from headrace.config.bus import held_queue, unmatched_queue
 from headrace.config.fields import is_companion
 from headrace.config.policies import hazards
 from headrace.core.errors import BrokerError, ConfigError
+from headrace.telemetry.reports import FRESH_SECONDS, Report
 
 Listing = dict[str, dict[str, Any]]  # what the management API says of each queue, by name
 
@@ -34,12 +35,44 @@ class Status:
     consumers: int | None
 
 
+@dataclass(frozen=True)
+class JobsStatus(Status):
+    """That of a queue with no broker. Its failed jobs are `dead`, and its workers `consumers`."""
+
+    blocked: int
+
+
 async def statuses(config: Config, queues: Sequence[str]) -> tuple[list[Status], list[str]]:
     """The named queues, or else the config's, or else all that have a dead queue. And warnings."""
+    names = queues or _configured(config)
+    of_broker = [name for name in names if config.queue(name).source == "rabbitmq"]
+    found, warnings = await _from_broker(config, of_broker) if of_broker or not names else ([], [])
+    for position, name in enumerate(names):
+        if name not in of_broker:
+            found.insert(position, await _from_postgres(config, name))
+    return found, warnings
+
+
+async def _from_postgres(config: Config, queue: str) -> JobsStatus:
+    from headrace.jobs.counts import count_by_state
+    from headrace.jobs.database import database_of
+    from headrace.jobs.reports import ReportReader
+
+    async with database_of(queue, config.jobs, "status") as database:
+        states = await count_by_state(database, queue)
+        reports = map(Report.decode, await ReportReader(queue, database, FRESH_SECONDS).read())
+    workers = sum(not (report.stopping or report.paused) for report in reports if report)
+    waiting, active, delayed, suspect, failed, blocked = (
+        states.get(state, 0) for state in ("waiting", "active", "delayed", "suspect", "failed", "blocked")
+    )
+    return JobsStatus(queue, True, waiting, active, delayed, suspect, failed, workers, blocked)
+
+
+async def _from_broker(config: Config, queues: Sequence[str]) -> tuple[list[Status], list[str]]:
     async with Link(config.broker, "status") as link:
         counts = _Counts(link)
         await counts.ask_api()
-        names = queues or _configured(config) or work_queues(counts.listing or {})
+        names = queues or work_queues(counts.listing or {})
         if not names and counts.listing is None:
             with suppress(Closed):
                 await count(link, "headrace")  # an unreachable broker is the more useful thing to report

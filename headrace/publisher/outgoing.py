@@ -81,6 +81,11 @@ def to_queue(
     config: Config, queue: str, body: object, id: str | None, headers: Headers, options: Options
 ) -> Outgoing:
     """A message for a queue. This is the one place where a queue's name becomes a routing key."""
+    if isinstance(queue, str) and (settings := config.queues.get(queue)) and settings.source == "postgres":
+        raise ConfigError(
+            f'Queue {queue!r} has source = "postgres", so no worker would get a message. '
+            "Add a job instead, with jobs.enqueue() or `headrace jobs enqueue`."
+        )
     return _compose(queue, "", queue, body, id, headers, options)
 
 

@@ -1,11 +1,18 @@
 """Reading how many messages wait in a queue. The management API's counts are too old for the rule."""
 
+import time
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 
 from headrace.amqp.channel import Channel
 from headrace.amqp.errors import NOT_FOUND, Closed
 from headrace.amqp.link import Link
 from headrace.core.errors import BrokerError
+from headrace.operations.reports import FleetReports
+
+# Counting a very large backlog takes long enough to slow the workers, so it is done less often.
+_REST_PER_SECOND_SPENT = 5
+_LONGEST_REST = 5.0
 
 
 class Depth(NamedTuple):
@@ -39,3 +46,19 @@ class RabbitDepth:
             if error.code == NOT_FOUND:  # so is a queue whose node is down, which must not read as empty
                 raise NoSuchQueue(f"{error}. If it is new, run `headrace declare`") from None
             raise
+
+
+class PostgresDepth:
+    """A count of the jobs that could start now. The table knows a worker only by its reports."""
+
+    def __init__(self, count: Callable[[], Awaitable[int]], fleet: FleetReports) -> None:
+        self._count = count
+        self._fleet = fleet
+        self._waiting = 0
+        self._stale_at = 0.0
+
+    async def read(self) -> Depth:
+        if (began := time.monotonic()) >= self._stale_at:
+            self._waiting = await self._count()
+            self._stale_at = began + min(_REST_PER_SECOND_SPENT * (time.monotonic() - began), _LONGEST_REST)
+        return Depth(self._waiting, sum(not (each.stopping or each.paused) for each in self._fleet.reports()))

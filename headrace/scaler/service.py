@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 
 from prometheus_client import REGISTRY
 
@@ -12,8 +13,8 @@ from headrace.capacity.scaling import RuleSettings
 from headrace.config import Config
 from headrace.core.errors import ConfigError, did_you_mean
 from headrace.core.tasks import Background
-from headrace.operations.reports import watch_reports
-from headrace.scaler.depth import RabbitDepth
+from headrace.operations.reports import FleetReports, watch_reports
+from headrace.scaler.depth import DepthReader, PostgresDepth, RabbitDepth
 from headrace.scaler.metrics import ScalerMetrics
 from headrace.scaler.queue_scaler import QueueScaler
 from headrace.telemetry.endpoints import serve_endpoints
@@ -39,15 +40,25 @@ class Scaler:
             stack.enter_context(self._watchdog.watching())
             fleets = await stack.enter_async_context(watch_reports(self._config, self._rules))
             link = await stack.enter_async_context(Link(self._config.broker, "scaler"))
+            depths = {queue: self._depth_of(fleet, link, stack) for queue, fleet in fleets.items()}
             background = await stack.enter_async_context(Background())
             for queue, rule in self._rules.items():
-                self._scalers[queue] = QueueScaler(queue, rule, RabbitDepth(queue, link), fleets[queue])
+                self._scalers[queue] = QueueScaler(queue, rule, depths[queue], fleets[queue])
                 background.start(f"{queue}: sampling", self._scalers[queue].run)
             REGISTRY.register(collector := ScalerMetrics(self._scalers.values()))
             stack.callback(REGISTRY.unregister, collector)
             probes = {"/healthz": self._is_live, "/readyz": self._is_ready}
             stack.enter_context(serve_endpoints(self._config.metrics, probes, self._page))
             await asyncio.Event().wait()
+
+    def _depth_of(self, fleet: FleetReports, link: Link, stack: AsyncExitStack) -> DepthReader:
+        if self._config.queue(fleet.queue).source == "rabbitmq":
+            return RabbitDepth(fleet.queue, link)
+        from headrace.jobs.counts import count_ready
+        from headrace.jobs.database import database_of
+
+        stack.push_async_exit(database := database_of(fleet.queue, self._config.jobs, "scaler"))
+        return PostgresDepth(partial(count_ready, database, fleet.queue), fleet)
 
     def _is_live(self) -> bool:
         return self._watchdog.lag < STUCK_AFTER_SECONDS

@@ -3,9 +3,12 @@
 import asyncio
 import time
 
-from headrace import Message, jobs
+from headrace import Message, Worker, jobs
+
+worker = Worker()
 
 
+@worker.handler("q")
 async def on_the_loop(steps: int, message: Message):
     for done in range(steps):
         jobs.report_progress(message, {"done": done})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.capacity.fleets import Fleet, uses_jobs
+from headrace.capacity.fleets import Fleet, uses_jobs, uses_relay
 from headrace.config import Config
 from headrace.manifests.alerts.bus import bus_alerts
 from headrace.manifests.alerts.core import queue_alerts, reconnect_storm
@@ -28,6 +28,6 @@ def alert_groups(
             alerts += keda_alerts(fleet, scaled_objects[fleet.queue], scope)
         groups[f"headrace queue {fleet.queue}"] = [alert.rule(queue=fleet.queue) for alert in alerts]
     if uses_jobs(config):
-        groups["headrace jobs"] = [alert.rule() for alert in job_alerts(scope)]
+        groups["headrace jobs"] = [alert.rule() for alert in job_alerts(scope, uses_relay(config, fleets))]
     groups["headrace workers"] = [reconnect_storm(scope).rule()]
     return {"groups": [{"name": name, "rules": rules} for name, rules in groups.items()]}

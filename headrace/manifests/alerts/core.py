@@ -16,25 +16,28 @@ STORM_RECONNECTS = 5
 def queue_alerts(fleet: Fleet, scope: Scope) -> Iterator[Alert]:
     yield _no_consumer(fleet, scope)
     yield _wait_too_long(fleet, scope)
-    yield _dead_letters(fleet, scope)
-    yield _unsafe_policy(fleet, scope)
+    if fleet.has_broker:
+        yield _dead_letters(fleet, scope)
+        yield _unsafe_policy(fleet, scope)
     if fleet.scaling.max_replicas > 1 and not fleet.settings.single_active_consumer:
         yield _at_maximum(fleet, scope)
     if fleet.settings.max_length:
         yield _near_limit(fleet, scope, fleet.settings.max_length)
 
 
-def _gauge(metric: str, fleet: Fleet, scope: Scope) -> str:
-    """Not a sum: two nodes can both report a queue while its leader moves."""
-    return f"max({scope.broker(f'rabbitmq_queue_{metric}', fleet.queue)})"
-
-
 def _no_consumer(fleet: Fleet, scope: Scope) -> Alert:
     start = fleet.scaling.polling_interval + fleet.settings.scaling.startup_time
+    if fleet.has_broker:
+        consumers = scope.broker("rabbitmq_queue_consumers", fleet.queue)
+        unserved = f"{scope.depth(fleet)} > 0\nand max({consumers}) == 0"
+    else:  # only workers count the jobs, so with none up there may be no depth
+        workers = scope.worker("headrace_prefetch", queue=fleet.queue)
+        unserved = f"{scope.depth(fleet)} > 0\nunless count({workers})"
+        unserved += f"\nor absent({workers})" if fleet.scaling.min_replicas else ""
     return Alert(
         "HeadraceNoConsumer",
         "critical",
-        f"{_gauge('messages_ready', fleet, scope)} > 0\nand {_gauge('consumers', fleet, scope)} == 0",
+        unserved,
         max(2, math.ceil(2 * start / 60)),
         f"Messages wait in {fleet.queue}, and nothing consumes it.",
         f"It waits for twice the time to wake and start a pod ({format_duration(start)}), and at least 2m.",
@@ -50,7 +53,7 @@ def _wait_too_long(fleet: Fleet, scope: Scope) -> Alert:
         return f"sum(rate({scope.worker(metric, queue=fleet.queue)}[{window}m]))"
 
     measured = f"{rate('headrace_queue_wait_seconds_sum')} / {rate('headrace_queue_wait_seconds_count')}"
-    expected = f"{_gauge('messages_ready', fleet, scope)} / {rate('headrace_messages_total')}"
+    expected = f"{scope.depth(fleet)} / {rate('headrace_messages_total')}"
     return Alert(
         "HeadraceWaitTooLong",
         "warning",
@@ -92,7 +95,7 @@ def _unsafe_policy(fleet: Fleet, scope: Scope) -> Alert:
 def _at_maximum(fleet: Fleet, scope: Scope) -> Alert:
     most, target = fleet.scaling.max_replicas, fleet.scaling.depth_target
     workers = f"count({scope.worker('headrace_prefetch', queue=fleet.queue)})"
-    wants_more = f"{_gauge('messages', fleet, scope)} > {most * target}"
+    wants_more = f"{scope.depth(fleet, with_running=True)} > {most * target}"
     reason = f"{most:,} pods × a target of {target:,} messages each."
     if fleet.scaling.rule:
         wants_more = f"max({scope.worker('headrace_scaler_replicas', queue=fleet.queue)}) >= {most}"
@@ -112,7 +115,7 @@ def _near_limit(fleet: Fleet, scope: Scope, limit: int) -> Alert:
     return Alert(
         "HeadraceQueueNearLimit",
         "critical",
-        f"{_gauge('messages_ready', fleet, scope)} >= {math.ceil(NEAR_LIMIT * limit)}",
+        f"{scope.depth(fleet)} >= {math.ceil(NEAR_LIMIT * limit)}",
         1,
         f"{fleet.queue} is near its limit of {limit:,} messages, where publishes are refused.",
         f"{NEAR_LIMIT:.0%} of max_length ({limit:,}).",

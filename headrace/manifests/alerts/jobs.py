@@ -9,7 +9,7 @@ RECENT_SECONDS = 900
 LAG_SECONDS = 60
 
 
-def job_alerts(scope: Scope) -> Iterator[Alert]:
+def job_alerts(scope: Scope, has_relay: bool) -> Iterator[Alert]:
     failed_at = scope.worker("headrace_jobs_last_failure_timestamp_seconds")
     lag = scope.worker("headrace_jobs_relay_lag_seconds")
     yield Alert(
@@ -21,6 +21,8 @@ def job_alerts(scope: Scope) -> Iterator[Alert]:
         "By the time of the last failure, since pruning can hide a rise in their count.",
         "Read it with `headrace jobs list --state failed`, mend the cause, then `headrace jobs retry`.",
     )
+    if not has_relay:
+        return
     yield Alert(
         "HeadraceJobsRelayLag",
         "critical",

@@ -41,7 +41,7 @@ def _reading(forms: list[str], offset: str = "") -> str:
 def _fallback(fleet: Fleet, readings: list[str], scope: Scope) -> Alert:
     reading = _reading(readings)
     target, pods = fleet.backlog_target[0], fleet.scaling.fallback_replicas
-    depth = f"max({scope.broker('rabbitmq_queue_messages', fleet.queue)})[2m:]"
+    depth = f"{scope.depth(fleet, with_running=True)}[2m:]"
     return Alert(
         "HeadraceKedaFallback",
         "critical",
