@@ -22,6 +22,12 @@ _tasks: set[asyncio.Task[Any]] = set()
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on the background loop, in a copy of the caller's context, and wait for its result."""
     loop = _loops.get(os.getpid()) or _start_loop()
+    if asyncio._get_running_loop() is loop:  # noqa: SLF001  asyncio exports it
+        work.close()
+        raise RuntimeError(
+            "A SyncPublisher cannot be used in its own thread, as from a future's callback: it would wait "
+            "for itself. Hand the work to another thread."
+        )
     # A bare lock costs a message far less than a `concurrent.futures.Future` does.
     ended = threading.Lock()
     ended.acquire()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 from headrace.core.errors import PublishRefused, PublishReturned
 from headrace.publisher.outgoing import Outgoing
@@ -33,18 +34,18 @@ def _counters_for(label: str) -> _Counters:
     return _counters[label]
 
 
-def log_unawaited(id: str, error: BaseException | None) -> None:
-    log.error("Publishing message %r failed, and nobody waited for the outcome. %s", id, error)
-
-
 class Confirm(asyncio.Future[None]):
-    """The future that `send` returns. `error` reads the outcome without counting as a look at it."""
+    """The future that `send` returns. `error` reads the outcome without counting as a look at it.
+
+    It adds itself to `failed` if it fails, for the publisher to go through when it closes.
+    """
 
     error: BaseException | None = None
     end_span: Callable[[BaseException | None], None] | None = None
 
-    def __init__(self, outgoing: Outgoing) -> None:
+    def __init__(self, outgoing: Outgoing, failed: "WeakSet[Confirm]") -> None:
         super().__init__()
+        self._failed = failed
         self._id = outgoing.id
         self._counters = _counters_for(outgoing.queue or f"exchange:{outgoing.exchange}")
         self._counters.published.inc()
@@ -58,6 +59,7 @@ class Confirm(asyncio.Future[None]):
         error.__traceback__ = error.__context__ = None
         super().set_exception(error)
         self.error = error
+        self._failed.add(self)
         if isinstance(error, PublishRefused):
             self._end("refused")
         else:
@@ -68,9 +70,12 @@ class Confirm(asyncio.Future[None]):
             self._end("unknown")
         return cancelled
 
-    def __del__(self) -> None:
-        if self._log_traceback:  # asyncio's mark on a failure that was never retrieved
-            log_unawaited(self._id, self.error)
+    def log_if_unseen(self) -> None:
+        if self._log_traceback:  # asyncio's mark on a failure that has not been retrieved
+            error = self.exception()
+            log.error("Publishing message %r failed, and nobody waited for the outcome. %s", self._id, error)
+
+    __del__ = log_if_unseen
 
     def _end(self, result: str) -> None:
         self._counters.results[result].inc()

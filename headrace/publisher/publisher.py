@@ -29,7 +29,7 @@ class Publisher:
     sent, and as long again for its confirm.
     """
 
-    def __init__(self, config: Config | None = None, *, window: int = 256, timeout: float = 30.0) -> None:
+    def __init__(self, config: Config | None = None, *, window: int = 256, timeout: Duration = 30.0) -> None:
         self._sessions = Sessions(config, window, timeout)
         self._config = self._sessions.config
 

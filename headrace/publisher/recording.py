@@ -1,12 +1,13 @@
 """Recording what publishers would send, in place of sending it. `headrace.testing` builds on this."""
 
-import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 from headrace.core.errors import RequestTimeout
+from headrace.publisher.confirm import Confirm
 from headrace.publisher.outgoing import Outgoing
 
 
@@ -23,9 +24,9 @@ class Recorder:
     async def declare(self, queue: str) -> None:
         pass
 
-    async def send(self, outgoing: Outgoing) -> asyncio.Future[None]:
+    async def send(self, outgoing: Outgoing) -> Confirm:
         self.sent.append(outgoing)
-        confirm: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        confirm = Confirm(outgoing, WeakSet())
         confirm.set_result(None)
         return confirm
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 from headrace.amqp import delays, frames, table
 from headrace.amqp.declare import declare
@@ -33,6 +34,7 @@ class Session:
         self._requests = RequestSender(self._link, window=window, timeout=timeout)
         self._routes = Routes(self._link, self._sender, timeout)
         self._correlation_ids: set[str] = set()
+        self._failed: WeakSet[Confirm] = WeakSet()
         self._trace = _tracer(config) if config.tracing.enabled else None
 
     async def open(self) -> None:
@@ -43,13 +45,16 @@ class Session:
             if flush:
                 await self._routes.flush()
                 await self._sender.flush()
+                await asyncio.sleep(0)  # those who await a failure get it first
+                for confirm in list(self._failed):
+                    confirm.log_if_unseen()
         finally:
             await self._link.close()
 
     async def declare(self, queue: str) -> None:
         await declare(self._link, topology(queue, self._config.queue(queue)))
 
-    async def send(self, outgoing: Outgoing) -> asyncio.Future[None]:
+    async def send(self, outgoing: Outgoing) -> Confirm:
         """Wait until the message is on its way, or has failed. The future has the outcome."""
         return await self._send(outgoing, self._sender)
 
@@ -93,7 +98,7 @@ class Session:
         return decode_body(reply.body, reply.field("content_type"))
 
     async def _send(self, outgoing: Outgoing, sender: Sender) -> Confirm:
-        confirm = Confirm(outgoing)
+        confirm = Confirm(outgoing, self._failed)
         route = outgoing.route
         try:
             if self._trace:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from headrace.config import Config
 from headrace.core.errors import ConfigError
+from headrace.publisher.outgoing import Duration, seconds
 from headrace.publisher.recording import Recorder, active_recorder
 from headrace.publisher.session import Session
 
@@ -18,7 +19,8 @@ _closing: set[asyncio.Task[None]] = set()
 class Sessions:
     """A connection works on one loop in one process, so a publisher has one for each loop that uses it."""
 
-    def __init__(self, config: Config | None, window: int, timeout: float) -> None:
+    def __init__(self, config: Config | None, window: int, timeout: Duration) -> None:
+        timeout = timeout if isinstance(timeout, int | float) else seconds("timeout", timeout)
         if window < 1 or not timeout > 0:
             raise ConfigError(f"window and timeout must be more than 0, not {window!r} and {timeout!r}.")
         self.config = config or Config.load()

@@ -12,7 +12,7 @@ from typing import Any, Self, Unpack
 
 from headrace.config import Config
 from headrace.publisher import background
-from headrace.publisher.confirm import log_unawaited
+from headrace.publisher.confirm import Confirm
 from headrace.publisher.outgoing import (
     Duration,
     EventOptions,
@@ -36,7 +36,7 @@ class SyncPublisher:
     that keeps the heartbeats going, and waits for its unconfirmed messages when it exits.
     """
 
-    def __init__(self, config: Config | None = None, *, window: int = 256, timeout: float = 30.0) -> None:
+    def __init__(self, config: Config | None = None, *, window: int = 256, timeout: Duration = 30.0) -> None:
         self._sessions = Sessions(config, window, timeout)
         self._config = self._sessions.config
         _everyone.add(self._sessions)
@@ -95,10 +95,10 @@ class SyncPublisher:
         outgoing = to_queue(self._config, queue, body, id, headers, options)
         _flush_when_a_child_process_ends(os.getpid())
 
-        async def send(finish: Callable[[asyncio.Future[None]], object]) -> None:
+        async def send(finish: Callable[[Confirm], object]) -> None:
             (await self._sessions.current().send(outgoing)).add_done_callback(finish)
 
-        outcome = _Outcome(outgoing.id)
+        outcome = _Outcome()
         background.run(send(background.in_this_thread(outcome.follow)))
         return outcome
 
@@ -158,18 +158,16 @@ class SyncPublisher:
 
 
 class _Outcome(Future[None]):
-    """The future that `send` returns. It logs a failure that nobody has asked it for."""
+    """The future that `send` returns. Asking it for the outcome counts as a look at its confirm."""
 
-    def __init__(self, id: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._id = id
-        self._unseen: BaseException | None = None
         self.set_running_or_notify_cancel()  # a message cannot be called back
 
-    def follow(self, confirm: asyncio.Future[None]) -> None:
-        self._unseen = error = confirm.exception()
-        if error:
-            self.set_exception(error)
+    def follow(self, confirm: Confirm) -> None:
+        self._confirm = confirm
+        if confirm.error:
+            self.set_exception(confirm.error)
         else:
             self.set_result(None)
 
@@ -178,13 +176,8 @@ class _Outcome(Future[None]):
         super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self._unseen = None
-        return error
-
-    def __del__(self) -> None:
-        if self._unseen:
-            log_unawaited(self._id, self._unseen)
+        super().exception(timeout)
+        return self._confirm.exception()
 
 
 @atexit.register

@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from yarl import URL
 
-from headrace import Publisher, SyncPublisher
+from headrace import Config, Publisher, SyncPublisher
 from headrace.local import http
 from headrace.local.ports import HOST, free_port, is_listening, release_port
 from headrace.local.process import Process
 from headrace.publisher import PublishRefused, PublishReturned, PublishUnknown
+from headrace.publisher.recording import recording
 from tests.support.proxy import Proxy
 from tests.support.running import ready
 from tests.support.waiting import until
@@ -42,6 +43,15 @@ def test_threads_share_one_connection_that_is_made_on_first_use(vhost):
         until(lambda: proxy.connections == 0)
     with pytest.raises(RuntimeError, match="closed"):
         publisher.publish("q", b"")
+
+
+def test_publishing_from_the_publisher_s_own_thread_raises_and_does_not_hang():
+    publisher = SyncPublisher(Config(), timeout="1s")
+    with (
+        recording(answer=lambda _: publisher.publish("q", b"")),
+        pytest.raises(RuntimeError, match="own thread"),
+    ):
+        publisher.request("q", b"")
 
 
 def test_one_publisher_works_on_any_event_loop_and_leaves_no_connection(vhost):

@@ -91,11 +91,14 @@ async def test_only_a_failure_that_nobody_awaits_is_logged(vhost, caplog):
         with pytest.raises(PublishReturned):
             await publisher.publish("missing", b"", id="awaited")
         await publisher.send("missing", b"", id="dropped")
+        await async_until(lambda: caplog.messages)
+        held = await publisher.send("missing", b"", id="held")
     with SyncPublisher(vhost.config()) as publisher:
         assert isinstance(publisher.send("missing", b"", id="asked").exception(), PublishReturned)
-        publisher.send("missing", b"", id="forgotten")
-    await async_until(lambda: len(caplog.messages) >= 2)
-    assert [message.split("'")[1] for message in caplog.messages] == ["dropped", "forgotten"]
+        kept = publisher.send("missing", b"", id="kept")
+    assert held.done() and kept.done()
+    del held, kept
+    assert [message.split("'")[1] for message in caplog.messages] == ["dropped", "held", "kept"]
     assert all("Queue 'missing' does not exist" in message for message in caplog.messages)
 
 
