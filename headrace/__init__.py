@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from headrace.config import Config
     from headrace.core.errors import ConfigError
     from headrace.core.message import Message
-    from headrace.core.verdicts import InvalidBody, Reject, Retry
+    from headrace.core.verdicts import InvalidBody, PartialFailure, Reject, Retry
     from headrace.publisher import Publisher, SyncPublisher
     from headrace.worker.worker import Worker
 
@@ -15,6 +15,7 @@ __all__ = [
     "ConfigError",
     "InvalidBody",
     "Message",
+    "PartialFailure",
     "Publisher",
     "Reject",
     "Retry",
@@ -34,7 +35,7 @@ if not TYPE_CHECKING:
                 import headrace.core.message as home
             case "Publisher" | "SyncPublisher":
                 import headrace.publisher as home
-            case "InvalidBody" | "Reject" | "Retry":
+            case "InvalidBody" | "PartialFailure" | "Reject" | "Retry":
                 import headrace.core.verdicts as home
             case "Worker":
                 import headrace.worker.worker as home

@@ -1,28 +1,49 @@
 """Test a handler with no broker, through the code that a worker runs."""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass
+import pickle
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from headrace.amqp.properties import Properties
 from headrace.amqp.receiving import RawMessage
 from headrace.config import Config
-from headrace.core.bodies import encode_body
-from headrace.core.errors import HeadraceError
+from headrace.core.bodies import decode_body, encode_body
+from headrace.core.errors import HeadraceError, did_you_mean
 from headrace.core.message import Message
 from headrace.core.outcomes import Ack, DeadLetter, Delay, Settled
 from headrace.core.tasks import cancel_the_rest, run_through_exits
-from headrace.engine.pipeline import Pipeline
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.failures import exception_of
 from headrace.engine.source import Delivery
+from headrace.publisher.outgoing import Outgoing, new_id
+from headrace.publisher.recording import recording
 from headrace.worker.assembly import Assembly
+from headrace.worker.scheduling import schedule
 from headrace.worker.stages import traced
 from headrace.worker.worker import Worker, application_of
 
-__all__ = ["Result", "deliver", "deliver_async"]
+__all__ = ["Published", "Result", "deliver", "deliver_async", "deliver_batch", "deliver_batch_async"]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Published:
+    """A message that a publisher would have sent."""
+
+    queue: str
+    """Empty for one that went to an exchange."""
+    body: Any
+    """The JSON or the text that it holds, or else its bytes."""
+    message: Message = field(compare=False)
+    """As a handler would get it, with its id, type, headers and routing key."""
+    exchange: str = ""
+    delay: float = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +59,95 @@ class Result:
     """What failed. With `ack`, why the value could not be brought back from a pool process."""
     delay: float | None = None
     """The seconds until a retry, before jitter."""
+    exception: BaseException | None = field(default=None, compare=False)
+    """What failed the attempt, as it left the outermost middleware."""
+    published: list[Published] = field(default_factory=list, compare=False)
+    """All that was published, in order. The results of one batch share the list."""
+
+
+class _Options(TypedDict, total=False):
+    overrides: Mapping[Any, object] | None
+    """Values by their type, to give in the place of a provider's."""
+    record: bool
+    """False lets publishers reach the broker."""
+    type: str | None
+    content_type: str | None
+    content_encoding: str | None
+    correlation_id: str | None
+    reply_to: str | None
+
+
+class _Prefix(str):
+    """The default `id`. It only begins each message's own."""
+
+
+_TEST = _Prefix("test")
+_Headers = Mapping[str, object] | None
+
+
+async def deliver_async(
+    worker: Worker,
+    queue: str,
+    body: object,
+    *,
+    attempt: int = 1,
+    id: str | None = _TEST,
+    headers: _Headers = None,
+    routing_key: str | None = None,
+    config: Config | None = None,
+    **options: Unpack[_Options],
+) -> Result:
+    """Run the queue's handler once, inside the worker's lifespan. `config` defaults to `Config.load()`."""
+    message = _message(routing_key or queue, body, attempt, id, headers, options)
+    return (await _run(worker, queue, [message], config, options))[0]
+
+
+def deliver(
+    worker: Worker,
+    queue: str,
+    body: object,
+    *,
+    attempt: int = 1,
+    id: str | None = _TEST,
+    headers: _Headers = None,
+    routing_key: str | None = None,
+    config: Config | None = None,
+    **options: Unpack[_Options],
+) -> Result:
+    """`deliver_async` for a test that is a plain function."""
+    message = _message(routing_key or queue, body, attempt, id, headers, options)
+    return _in_new_loop(_run(worker, queue, [message], config, options))[0]
+
+
+async def deliver_batch_async(
+    worker: Worker,
+    queue: str,
+    bodies: Iterable[object],
+    *,
+    attempt: int = 1,
+    headers: _Headers = None,
+    config: Config | None = None,
+    **options: Unpack[_Options],
+) -> list[Result]:
+    """Deliver a message for each body, all at once, and give their results in the same order."""
+    messages = [_message(queue, body, attempt, _TEST, headers, options) for body in bodies]
+    return await _run(worker, queue, messages, config, options)
+
+
+def deliver_batch(
+    worker: Worker,
+    queue: str,
+    bodies: Iterable[object],
+    *,
+    attempt: int = 1,
+    headers: _Headers = None,
+    config: Config | None = None,
+    **options: Unpack[_Options],
+) -> list[Result]:
+    """`deliver_batch_async` for a test that is a plain function."""
+    return _in_new_loop(
+        deliver_batch_async(worker, queue, bodies, attempt=attempt, headers=headers, config=config, **options)
+    )
 
 
 class _Recorded(Delivery):
@@ -58,62 +168,86 @@ class _Recorded(Delivery):
         self.outcome.cancel()
 
 
-async def deliver_async(
-    worker: Worker,
-    queue: str,
-    body: object,
-    *,
-    attempt: int = 1,
-    id: str | None = "test",
-    headers: Mapping[str, object] | None = None,
-    routing_key: str | None = None,
-    config: Config | None = None,
-) -> Result:
-    """Run the queue's handler once, inside the worker's lifespan. `config` defaults to `Config.load()`."""
-    application, config = application_of(worker), config or Config.load()
-    stages = [partial(traced, queue)] if config.tracing.enabled else []
-    assembly = Assembly(application, config, [queue])
-    pipeline = Pipeline(queue, assembly.routes[queue], config.queue(queue), 1, stages)
+def _message(
+    routing_key: str, body: object, attempt: int, id: str | None, headers: _Headers, options: _Options
+) -> Message:
     data, content_type = encode_body(body)
-    properties = Properties.persistent(headers or {}, message_id=id, content_type=content_type).encode()
-    delivery = _Recorded(Message(RawMessage.detached(routing_key or queue, properties, data), attempt))
+    fields: dict[str, Any] = {"content_type": content_type}
+    for name, value in options.items():
+        if name not in (known := _Options.__optional_keys__):
+            raise TypeError(f"deliver has no option {name!r}.{did_you_mean(name, known)}")
+        if name not in ("overrides", "record"):
+            fields[name] = value
+    id = f"{id}-{new_id()[:16]}" if id is _TEST else id
+    properties = Properties.persistent(headers or {}, message_id=id, **fields).encode()
+    return Message(RawMessage.detached(routing_key, properties, data), attempt)
+
+
+async def _run(
+    worker: Worker, queue: str, messages: Sequence[Message], config: Config | None, options: _Options
+) -> list[Result]:
+    config, sent, in_pool = config or Config.load(), list[Outgoing](), []
+    deliveries = [_Recorded(message) for message in messages]
     async with AsyncExitStack() as stack:
+        if options.get("record", True):
+            sent = stack.enter_context(recording())
+            if config.queue(queue).workload == "cpu":
+                file = Path(stack.enter_context(TemporaryDirectory())) / "published"
+                stack.callback(lambda: sent.extend(_read_recorded(file)))
+                in_pool.append(partial(_record_to, file))
+        overrides = options.get("overrides")
+        assembly = Assembly(application_of(worker), config, [queue], overrides=overrides, in_pool=in_pool)
         await assembly.open(stack)
-        scheduler = Scheduler(queue, pipeline.attempt, 1)
-        try:
-            await pipeline.start(scheduler.keep_slot)
+        stages = [partial(traced, queue)] if config.tracing.enabled else []
+        settings = assembly.config.queue(queue).model_copy(update={"batch_wait": 0.0})
+        pipeline, scheduler = schedule(queue, assembly.routes[queue], settings, 1, stages)
+        stack.callback(scheduler.abandon)
+        stack.callback(pipeline.close)
+        await pipeline.start(scheduler.keep_slot)
+        scheduler.hold(True)  # so that they make one batch
+        for delivery in deliveries:
             scheduler.offer(delivery)
-            outcome = await delivery.outcome
+        scheduler.hold(False)
+        outcomes = [await delivery.outcome for delivery in deliveries]
+    published = [_published(each) for each in sent]
+    return [_result(outcome, published) for outcome in outcomes]
+
+
+def _record_to(file: Path) -> Iterator[None]:
+    """Middleware that passes on what a pool process has published."""
+    with recording() as sent:
+        try:
+            yield
         finally:
-            pipeline.close()
-            scheduler.abandon()
+            with file.open("ab") as out:
+                pickle.dump(sent, out)
+
+
+def _read_recorded(file: Path) -> Iterator[Outgoing]:
+    with suppress(FileNotFoundError, EOFError), file.open("rb") as recorded:
+        while True:
+            yield from pickle.load(recorded)
+
+
+def _published(outgoing: Outgoing) -> Published:
+    message = outgoing.message
+    body = decode_body(message.body, message.content_type)
+    return Published(outgoing.queue, body, message, outgoing.exchange, outgoing.delay)
+
+
+def _result(outcome: Settled, published: list[Published]) -> Result:
     if isinstance(outcome, Ack):
-        return Result("ack", outcome.result, error=outcome.lost_result)
-    if not isinstance(outcome, Delay | DeadLetter) or outcome.failure is None:
+        return Result("ack", outcome.result, error=outcome.lost_result, published=published)
+    if not isinstance(outcome, Delay | DeadLetter) or (failure := outcome.failure) is None:
         raise HeadraceError("The attempt ended with an error outside the handler, which is in the log.")
-    reason, error = outcome.failure.reason, outcome.failure.error
-    if isinstance(outcome, DeadLetter):
-        return Result("dead_letter", None, reason, error)
-    return Result("retry", None, reason, error, max(outcome.delay, outcome.wait))
+    delay = max(outcome.delay, outcome.wait) if isinstance(outcome, Delay) else None
+    name: Literal["retry", "dead_letter"] = "dead_letter" if delay is None else "retry"
+    return Result(name, None, failure.reason, failure.error, delay, exception_of(failure), published)
 
 
-def deliver(
-    worker: Worker,
-    queue: str,
-    body: object,
-    *,
-    attempt: int = 1,
-    id: str | None = "test",
-    headers: Mapping[str, object] | None = None,
-    routing_key: str | None = None,
-    config: Config | None = None,
-) -> Result:
-    """`deliver_async` for a test that is a plain function."""
-    delivering = deliver_async(
-        worker, queue, body, attempt=attempt, id=id, headers=headers, routing_key=routing_key, config=config
-    )
+def _in_new_loop(work: Coroutine[Any, Any, T]) -> T:
     with closing(asyncio.new_event_loop()) as loop:
         try:
-            return run_through_exits(loop, loop.create_task(delivering), SystemExit)
+            return run_through_exits(loop, loop.create_task(work), SystemExit)
         finally:
             cancel_the_rest(loop)

@@ -91,7 +91,7 @@ def planned_pod(config: Config, *queues: str) -> Resources:
 def derive_scaling(name: str, queue: QueueConfig, sizing: Sizing, cpus: float) -> Scaling:
     """The numbers for a Deployment that serves only this queue, in pods of `cpus` cores."""
     throughput = _throughput(queue, sizing, cpus)
-    ceiling = _ceiling(name, queue, throughput[0])
+    ceiling = _ceiling(name, queue, throughput[0] / sizing.batch_size)
     explained: dict[str, tuple[Any, str]] = {
         "throughput": throughput,
         "depth_target": _depth_target(queue, sizing, throughput[0]),
@@ -110,14 +110,21 @@ def derive_scaling(name: str, queue: QueueConfig, sizing: Sizing, cpus: float) -
 
 
 def working_slots(queue: QueueConfig, sizing: Sizing, cpus: float) -> float:
-    """The handlers of one pod that make progress at once."""
+    """The messages of one pod that make progress at once."""
     concurrency = sizing.prefetch.concurrency
-    return min(cpus, concurrency) if queue.workload == "cpu" else concurrency
+    return (min(cpus, concurrency) if queue.workload == "cpu" else concurrency) * sizing.batch_size
+
+
+def rate_limits(queue: QueueConfig, sizing: Sizing) -> tuple[float, float]:
+    """A pod's and the fleet's limit in messages a second, or infinity. The config counts calls."""
+    own, fleet = queue.rate_limit or math.inf, queue.fleet_rate_limit or math.inf
+    return own * sizing.batch_size, fleet * sizing.batch_size
 
 
 def _rule(queue: QueueConfig, sizing: Sizing, cpus: float, ceiling: int) -> tuple[RuleSettings | None, str]:
     if queue.scaling.mode == "fixed":
         return None, "The mode is fixed, so the targets follow handler_time whatever the handler takes."
+    own_limit, fleet_limit = rate_limits(queue, sizing)
     settings = RuleSettings(
         handler_time=queue.handler_time,
         slots=working_slots(queue, sizing, cpus),
@@ -126,8 +133,8 @@ def _rule(queue: QueueConfig, sizing: Sizing, cpus: float, ceiling: int) -> tupl
         scale_down_after=queue.scaling.scale_down_after,
         utilization=queue.scaling.target_utilization,
         max_replicas=ceiling,
-        rate_limit=queue.rate_limit or math.inf,
-        fleet_rate_limit=queue.fleet_rate_limit or math.inf,
+        rate_limit=own_limit,
+        fleet_rate_limit=fleet_limit,
     )
     return settings, (
         f"The scaler asks for the pods that keep up at {settings.utilization:.0%} of their measured "
@@ -141,10 +148,13 @@ def _policy(kind: str, value: int) -> dict[str, str | int]:
 
 def _throughput(queue: QueueConfig, sizing: Sizing, cpus: float) -> tuple[float, str]:
     slots, concurrency = working_slots(queue, sizing, cpus), sizing.prefetch.concurrency
-    working = f"{cpus:g} vCPU" if slots < concurrency else f"{concurrency:,} at once"
+    working = f"{cpus:g} vCPU" if slots < sizing.slots else f"{concurrency:,} at once"
+    if queue.batch_size:
+        working += f" × {sizing.batch_size:,} a batch"
+    own_limit, fleet_limit = rate_limits(queue, sizing)
     rate = slots / queue.handler_time
-    for key, limit in (("rate_limit", queue.rate_limit), ("fleet_rate_limit", queue.fleet_rate_limit)):
-        if limit and limit < rate and limit <= (queue.fleet_rate_limit or limit):
+    for key, limit in (("rate_limit", own_limit), ("fleet_rate_limit", fleet_limit)):
+        if limit < rate and limit <= fleet_limit:
             return limit, f"{key} holds a pod to {format_rate(limit)}, of {format_rate(rate)} without it."
     return rate, f"A pod handles {working} ÷ {format_duration(queue.handler_time)} = {format_rate(rate)}."
 
@@ -152,7 +162,7 @@ def _throughput(queue: QueueConfig, sizing: Sizing, cpus: float) -> tuple[float,
 def _depth_target(queue: QueueConfig, sizing: Sizing, throughput: float) -> tuple[int, str]:
     if target := queue.scaling.target_backlog:
         return target, f"target_backlog asks for one pod per {target:,} messages, waiting or running."
-    running = sizing.prefetch.concurrency
+    running = sizing.slots
     waiting = math.floor(round(throughput * queue.scaling.max_wait / 2, 6))
     return running + waiting, (
         f"One pod per {running:,} running + {waiting:,} waiting, which it clears at "
@@ -165,7 +175,7 @@ def _safety_target(queue: QueueConfig, sizing: Sizing, throughput: float) -> tup
     if queue.scaling.target_backlog:
         return _depth_target(queue, sizing, throughput)
     seconds = max(SAFETY_SECONDS, 2 * queue.scaling.max_wait)
-    return sizing.prefetch.concurrency + math.ceil(throughput * seconds), (
+    return sizing.slots + math.ceil(throughput * seconds), (
         f"The safety net asks for one pod per {format_duration(seconds)} of work. The HPA follows its "
         "highest trigger, so a lower target would grow a fleet that is paused or saturates its dependency."
     )
@@ -193,7 +203,7 @@ def _floor(queue: QueueConfig) -> tuple[int, str]:
     return 0, "min_replicas is 0, so no pod runs while nothing is waiting or unacked."
 
 
-def _ceiling(name: str, queue: QueueConfig, throughput: float) -> tuple[int, str]:
+def _ceiling(name: str, queue: QueueConfig, calls_per_second: float) -> tuple[int, str]:
     settings = queue.scaling
     floor = max(1, settings.min_replicas)
     limits = [(settings.max_replicas, f"max_replicas is {settings.max_replicas:,}.")]
@@ -206,7 +216,7 @@ def _ceiling(name: str, queue: QueueConfig, throughput: float) -> tuple[int, str
             )
         limits.append((pods, f"{settings.max_connections:,} max_connections ÷ a pool of {queue.pool:,}."))
     if queue.fleet_rate_limit and settings.mode == "fixed":  # the rule applies it to the measured time
-        pods = max(floor, math.ceil(round(queue.fleet_rate_limit / throughput, 6)))
+        pods = max(floor, math.ceil(round(queue.fleet_rate_limit / calls_per_second, 6)))
         limits.append(
             (pods, f"More pods would only wait for fleet_rate_limit ({format_rate(queue.fleet_rate_limit)}).")
         )

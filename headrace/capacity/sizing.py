@@ -25,6 +25,13 @@ class Sizing:
     prefetch: Prefetch
     drain_seconds: float
     grace_seconds: int
+    batch_size: int = 1
+    """The queue's `batch_size`, as far as it fits the prefetch."""
+
+    @property
+    def slots(self) -> int:
+        """The messages that can be running at once."""
+        return self.prefetch.concurrency * self.batch_size
 
 
 def pod_resources(config: Config, queues: Iterable[str] = ()) -> Resources:
@@ -73,8 +80,9 @@ def size_queues(config: Config, names: Iterable[str], pod: Resources) -> dict[st
             rtt=config.broker.rtt,
             handler_time=queue.handler_time,
             concurrency=ordered or queue.concurrency,
-            prefetch=queue.prefetch or ordered,
+            prefetch=queue.prefetch or (ordered and (queue.batch_size or 1)),
             budget=budget,
+            batch_size=queue.batch_size or 1,
         )
 
     needs = {
@@ -86,9 +94,8 @@ def size_queues(config: Config, names: Iterable[str], pod: Resources) -> dict[st
     for name, queue in queues.items():
         drain = queue.timeout + SETTLE_SECONDS
         grace = math.ceil(max(2 * queue.timeout, drain + EXIT_SECONDS + KILL_MARGIN_SECONDS))
-        sizings[name] = Sizing(
-            _in_time(compute(name, shares[name]), queue, config.broker.consumer_timeout), drain, grace
-        )
+        prefetch = _in_time(compute(name, shares[name]), queue, config.broker.consumer_timeout)
+        sizings[name] = Sizing(prefetch, drain, grace, min(queue.batch_size or 1, prefetch.prefetch))
     return sizings
 
 
@@ -110,13 +117,14 @@ def _in_time(computed: Prefetch, queue: QueueConfig, consumer_timeout: float) ->
     most = computed.concurrency * math.ceil(spare / each)
     for rate in filter(None, (queue.rate_limit, queue.fleet_rate_limit)):
         most = min(most, math.ceil(spare * rate))
+    calls, most = most, most * (queue.batch_size or 1)
     if most >= computed.prefetch:
         return computed
     why = f"Only {most:,} can end within the broker's consumer timeout of {format_duration(consumer_timeout)}"
     return replace(
         computed,
         prefetch=most,
-        concurrency=min(computed.concurrency, most),
+        concurrency=min(computed.concurrency, calls),
         limited_by="consumer_timeout",
         working=(*computed.working, why),
     )

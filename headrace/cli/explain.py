@@ -81,11 +81,19 @@ def _steps(fleet: Fleet, measured: _Step | None) -> list[_Step]:
         _Step("memory", "Memory", pod.memory, format_size(pod.memory), f"From {pod.memory_source}."),
         _Step("prefetch", "Prefetch", prefetch.prefetch, f"{prefetch.prefetch:,}", fleet.prefetch_reason),
         _Step("concurrency", "Concurrency", prefetch.concurrency, f"{prefetch.concurrency:,}", _slots(fleet)),
+        *_batch_steps(fleet),
         _Step("drain_seconds", "Drain", drain, format_duration(drain), fleet.drain_reason),
         _Step("grace_seconds", "Grace period", grace, f"{grace}s", fleet.grace_reason),
         *_handler_steps(fleet, measured),
         *_scaling_steps(fleet),
     ]
+
+
+def _batch_steps(fleet: Fleet) -> Iterator[_Step]:
+    if fleet.settings.batch_size:
+        size, wait = fleet.sizing.batch_size, format_duration(fleet.settings.batch_wait)
+        reason = f"From batch_size, and at most the prefetch. A smaller batch runs after {wait}."
+        yield _Step("batch_size", "Batch size", size, f"{size:,}", reason)
 
 
 def _handler_steps(fleet: Fleet, measured: _Step | None) -> Iterator[_Step]:

@@ -9,19 +9,40 @@ import click
 
 from headrace.config.process import LogConfig
 from headrace.core.text import printable, without_passwords
+from headrace.telemetry.logs import enable_own_loggers
 
 _STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "asctime"}
 _COLOURS = {"WARNING": "yellow", "ERROR": "red", "CRITICAL": "red"}
 
 
 def set_up_logging(settings: LogConfig) -> None:
-    as_text = sys.stderr.isatty() if settings.format == "auto" else settings.format == "text"
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Text() if as_text else _Json())
-    logging.basicConfig(level=settings.level.upper(), handlers=[handler], force=True)
+    logging.basicConfig(level=settings.level.upper(), handlers=[_handler(settings)], force=True)
     logging.captureWarnings(True)
     # aiormq logs each failure that we report ourselves, and at debug level whole frames.
     logging.getLogger("aiormq").setLevel(logging.CRITICAL)
+
+
+def keep_logging(settings: LogConfig) -> None:
+    """Once the application is imported: its handlers and formats stand, but the worker is still heard.
+
+    `settings` may have changed with the import, as Django's can.
+    """
+    enable_own_loggers()
+    own, root = logging.getLogger("headrace"), logging.getLogger()
+    if any(isinstance(each.formatter, _Text | _Json) for each in root.handlers) and len(root.handlers) == 1:
+        root.handlers[0].setFormatter(_handler(settings).formatter)
+    if own.level == logging.NOTSET:
+        own.setLevel(settings.level.upper())
+    heard_by = [*own.handlers, *(root.handlers if own.propagate else [])]
+    if all(isinstance(each, logging.NullHandler) for each in heard_by):
+        own.addHandler(_handler(settings))
+
+
+def _handler(settings: LogConfig) -> logging.Handler:
+    as_text = sys.stderr.isatty() if settings.format == "auto" else settings.format == "text"
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Text() if as_text else _Json())
+    return handler
 
 
 def _trace(formatter: logging.Formatter, record: logging.LogRecord) -> str:

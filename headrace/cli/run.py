@@ -1,14 +1,17 @@
 """`headrace run`: the worker."""
 
 import os
+import sys
 from pathlib import Path
 
 import click
 
-from headrace.cli.logs import set_up_logging
+from headrace.cli.logs import keep_logging, set_up_logging
 from headrace.cli.options import config_option
 from headrace.cli.serving import serve_worker
 from headrace.config import Config, django_settings
+from headrace.config.process import LogConfig
+from headrace.local.reloading import Reloader, stop_with_reloader
 from headrace.worker.loading import load_worker
 
 
@@ -17,14 +20,23 @@ from headrace.worker.loading import load_worker
 @click.option(
     "--queue", "queues", multiple=True, metavar="NAME", help="Consume only this queue. May be repeated."
 )
+@click.option("--reload", is_flag=True, help="For development: drain and restart when a source file changes.")
 @config_option
-def command(target: str, queues: tuple[str, ...], config_path: Path | None) -> None:
+def command(target: str, queues: tuple[str, ...], reload: bool, config_path: Path | None) -> None:
     """Run a worker until SIGTERM or Ctrl-C, then finish what is running and exit.
 
     \b
     Example:
       headrace run app:worker --queue orders
     """
+    if reload:
+        set_up_logging(LogConfig())
+        options = [
+            *(f"--queue={queue}" for queue in queues),
+            *([f"--config={config_path}"] if config_path else []),
+        ]
+        sys.exit(Reloader(["run", *options, "--", target], config_path).run())
+    stop_with_reloader()
     config = Config.load(config_path)
     if config_path:
         # So that the application's own Config.load() and Publisher() read the same file.
@@ -33,5 +45,5 @@ def command(target: str, queues: tuple[str, ...], config_path: Path | None) -> N
     worker = load_worker(target)
     if django_settings.table():  # known only now that the application is imported
         config = Config.load(config_path)
-        set_up_logging(config.log)
+    keep_logging(config.log)
     serve_worker(worker, config, queues)

@@ -5,7 +5,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from headrace.config.fields import AnyCase, Count, Listed, Name, PositiveDuration, Rate, Section, Size
+from headrace.config.fields import (
+    AnyCase,
+    Count,
+    Duration,
+    Listed,
+    Name,
+    PositiveDuration,
+    Rate,
+    Section,
+    Size,
+)
 from headrace.config.k8s import K8sConfig
 from headrace.config.process import PodConfig
 from headrace.config.scaling import ScalingConfig
@@ -59,6 +69,11 @@ class QueueConfig(Section):
     """Handlers that run at once. Left out, it is computed."""
     prefetch: Annotated[Count, Field(le=PROTOCOL_LIMIT)] | None = None
     """Messages held at once. Left out, it is computed. The memory cap applies either way."""
+    batch_size: Annotated[Count, Field(le=PROTOCOL_LIMIT)] | None = None
+    """The most messages in one call of a `@worker.batch` handler, in the place of its `size`. `handler_time`,
+    `timeout`, `concurrency` and the rate limits are then those of whole batches."""
+    batch_wait: Duration = 0.2
+    """How long a message waits for its batch to fill, in the place of the handler's `wait`."""
     max_process_messages: Count | None = None
     """Replace a pool process after this many messages. Only a `cpu` workload has a pool."""
     max_process_memory: Size | None = None
@@ -101,9 +116,10 @@ class QueueConfig(Section):
     @property
     def longest_hold(self) -> float:
         """How long one started message can stay unacked. An ordered queue waits out its retries in place."""
+        once = self.timeout + (self.batch_wait if self.batch_size else 0)
         if self.single_active_consumer:
-            return self.timeout * (1 + len(self.retry_delays)) + sum(self.retry_delays)
-        return self.timeout
+            return once * (1 + len(self.retry_delays)) + sum(self.retry_delays)
+        return once
 
     @field_validator("retry_delays")
     @classmethod

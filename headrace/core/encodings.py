@@ -12,6 +12,7 @@ from headrace.core.verdicts import InvalidBody
 MAX_EXPANDED_SIZE = 16 * 2**20  # RabbitMQ 4's own limit on a message
 
 _CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([\w.:+-]+)""", re.IGNORECASE)
+_NAME = re.compile(r"[^\s,:]+")  # Spring writes "gzip, UTF-8" or "gzip:UTF-8"
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate")
 # UTF-8 reads ASCII too. The others are Python's own codecs, and some of them take quadratic time.
 _READ_AS_UTF8 = ("ascii", "idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined", "utf-8")
@@ -45,7 +46,7 @@ def unknown_encoding(content_encoding: str | None) -> str:
 
 
 def _names(content_encoding: str | None) -> list[str]:
-    return content_encoding.lower().replace(",", " ").split() if content_encoding else []
+    return _NAME.findall(content_encoding.lower()) if content_encoding else []
 
 
 def _charset(name: str) -> str | None:

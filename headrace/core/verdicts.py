@@ -1,6 +1,7 @@
 """The exceptions with which a handler chooses what becomes of its message."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
@@ -32,6 +33,22 @@ class Retry(Exception):
         elif isinstance(after, str):
             after = _seconds_in(after)
         self.after = None if after is None else min(max(0.0, after), MAX_DURATION)
+
+
+class PartialFailure(Exception):
+    """Raise it from a batch handler to fail only the messages that it names, each with its own exception.
+
+    The keys are positions in the batch. The other messages are acked, so providers commit as usual.
+    """
+
+    def __init__(self, errors: Mapping[int, BaseException]) -> None:
+        super().__init__(errors)
+        if not isinstance(errors, Mapping) or not all(
+            hasattr(position, "__index__") and isinstance(error, BaseException)
+            for position, error in errors.items()
+        ):
+            raise TypeError("PartialFailure takes an exception for each position, as in {3: Reject('why')}.")
+        self.errors = {int(position): error for position, error in errors.items()}
 
 
 def _seconds_in(text: str) -> float | None:

@@ -8,10 +8,9 @@ from headrace.core.message import Message
 from headrace.engine.handler import Handler, Layer
 from headrace.engine.parsing import Parser, parser_for
 from headrace.engine.signatures import EMPTY, Parameter, Unresolved, parameters_of
-from headrace.engine.wiring import MESSAGE, Providers, no_provider
+from headrace.engine.wiring import MESSAGE, MESSAGES, Providers, no_provider
 
 BODY = "body"
-MESSAGES = "messages"
 
 
 class Arguments:
@@ -76,7 +75,7 @@ class Arguments:
         if parse := self._parser(first):
             self.keys[first.name] = BODY
             self.parse = lambda message: parse(message) if message.body else None
-        elif isinstance(first.hint, Unresolved) and MESSAGE not in self.keys.values():
+        elif isinstance(first.hint, Unresolved) and not {MESSAGE, MESSAGES} & {*self.keys.values()}:
             raise self._error(no_provider(first))
 
     def _parser(self, parameter: Parameter) -> Parser | None:

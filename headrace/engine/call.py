@@ -16,7 +16,7 @@ from headrace.engine.failures import HandlerTimeout, classify, exception_of
 from headrace.engine.handler import Handler, Layer
 from headrace.engine.signatures import Values, caller
 from headrace.engine.steps import LOOP, Escaped, Overdue, Step, blocking, run_here, run_steps
-from headrace.engine.wiring import MESSAGE, Providers, Wiring
+from headrace.engine.wiring import MESSAGE, MESSAGES, Providers, Wiring
 
 Place = Literal["loop", "thread", "process"]
 
@@ -92,10 +92,9 @@ class Call:
         """Call the handler, here. For an `async def`, the result is an awaitable."""
         if self.has_layers:
             known = _outer_values.get() if self.has_outer_layers and self.place == "thread" else self._shared
-            running = run_steps(self._steps, {**known, MESSAGE: message}, overdue)
+            running = run_steps(self._steps, self._values(known, message), overdue)
             return running if self.place == "loop" else run_here(running)
-        parse = self.arguments.parse
-        return self._call_function({MESSAGE: message, BODY: parse(message) if parse else None})
+        return self._run_bare(message)
 
     async def around(self, execute: Callable[[Message], Awaitable[object]], message: Message) -> object:
         """The result of `execute`, which may be a `Failure`, after the async middleware has seen it."""
@@ -118,7 +117,7 @@ class Call:
             async with asyncio.timeout(limit) as timeout:
                 return await run_steps(
                     steps,
-                    {**self._shared, MESSAGE: message},
+                    self._values(self._shared, message),
                     lambda: HandlerTimeout.after(limit) if timeout.expired() else None,
                 )
         except Escaped as escaped:
@@ -129,6 +128,13 @@ class Call:
 
     def failure(self, error: BaseException) -> Failure:
         return classify(error.error if isinstance(error, Escaped) else error, self.handler.permanent)
+
+    def _values(self, known: Values, message: Message) -> Values:
+        return {**known, MESSAGE: message, MESSAGES: [message]}
+
+    def _run_bare(self, message: Message) -> Any:
+        parse = self.arguments.parse
+        return self._call_function({MESSAGE: message, BODY: parse(message) if parse else None})
 
     def _reading(self) -> list[Step]:
         """The steps that give the handler its arguments from the message."""

@@ -40,7 +40,7 @@ def classify(error: BaseException, permanent: tuple[type[BaseException], ...]) -
         text = error_text(error) or "the handler asked for a retry"
         return Failure("retry", text, after=error.after, exception=error)
     if isinstance(error, HandlerTimeout):
-        return Failure("timeout", error_text(error), exception=error)
+        return Failure("timeout", error_text(error), trace_of(error), exception=error)
     reason: Literal["rejected", "error"] = "rejected" if isinstance(error, permanent) else "error"
     return Failure(reason, describe(error), trace_of(error), exception=error)
 
@@ -92,11 +92,14 @@ def log_failure(queue: str, message: Message, outcome: Outcome) -> None:
             outcome.attempt - 1,
             f"Retrying in {outcome.wait:.3g} s",
         )
-    log.log(
-        level,
+    if not log.isEnabledFor(level):
+        return
+    error = exception_of(failure)
+    record = log.makeRecord(
+        *(log.name, level, __file__, 0),
         "%s: attempt %d of message %s failed (%s): %s. %s",
-        *(queue, attempt, label(message), failure.reason, failure.error, consequence),
-        exc_info=exception_of(failure),
+        (queue, attempt, label(message), failure.reason, failure.error, consequence),
+        exc_info=(type(error), error, error.__traceback__),
         extra={
             "queue": queue,
             "message_id": message.id and label(message),
@@ -104,3 +107,6 @@ def log_failure(queue: str, message: Message, outcome: Outcome) -> None:
             "traceback": failure.trace,
         },
     )
+    # An application's formatter prints this in the place of its own text, in which no password is masked.
+    record.exc_text = failure.trace.rstrip() or describe(error)
+    log.handle(record)

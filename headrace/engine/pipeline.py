@@ -44,6 +44,7 @@ class Pipeline:
         stages: Iterable[Stage] = (),
     ) -> None:
         self._queue = queue
+        self._routes = routes
         self._delays = settings.retry_delays
         self._executors = {
             place: _executor_kind(place)(calls, settings, concurrency)
@@ -57,18 +58,15 @@ class Pipeline:
         self._lost_results = Throttle()
         self._interrupted: WeakSet[Message] = WeakSet()
         self._timed_out: WeakSet[Message] = WeakSet()
-        self.attempt: Attempt = self._call_handler
+        self.attempt: Attempt = self._innermost()
         for stage in stages:
             self.attempt = stage(self.attempt)
 
     async def start(self, keep_slot: KeepSlot) -> None:
         """`keep_slot` is the scheduler's, and hears of each handler that runs on past its timeout."""
-
-        def on_overrun(message: Message, work: asyncio.Future[Any], failure: Failure | None) -> None:
-            keep_slot(message, work, self._failed(message, failure) if failure else None)
-
+        self._keep_slot = keep_slot
         for executor in self._executors.values():
-            await executor.start(on_overrun)
+            await executor.start(self._on_overrun)
 
     def interrupt(self, message: Message) -> None:
         """End this message's handler early, if that can be done. Its attempt then fails for good."""
@@ -84,6 +82,12 @@ class Pipeline:
         for executor in self._executors.values():
             executor.close()
 
+    def _innermost(self) -> Attempt:
+        return self._call_handler
+
+    def _on_overrun(self, message: Message, work: asyncio.Future[Any], failure: Failure | None) -> None:
+        self._keep_slot(message, work, self._failed(message, failure) if failure else None)
+
     def _routed(self, routes: Routes) -> _Execute:
         by_call = {call: self._executing(call) for call in routes.calls}
         if len(by_call) == 1:
@@ -94,9 +98,12 @@ class Pipeline:
         execute = partial(self._executors[call.place].call, call)
         return partial(call.around, execute) if call.has_outer_layers else execute
 
-    async def _call_handler(self, message: Message) -> Outcome:
+    def _observe_wait(self, message: Message) -> None:
         if (since := envelope_of(message).enqueued_at()) and (waited := time.time() - since) < _LONGEST_WAIT:
             self._wait_seconds.observe(max(0.0, waited))
+
+    async def _call_handler(self, message: Message) -> Outcome:
+        self._observe_wait(message)
         started = time.perf_counter()
         result = await self._execute(message)
         self._handler_seconds.observe(time.perf_counter() - started)

@@ -22,6 +22,7 @@ from headrace.engine.executors import LostResult, call_plain
 from headrace.engine.failures import HandlerTimeout, Interrupted, describe
 from headrace.engine.portable import portable
 from headrace.engine.steps import run_here, run_steps
+from headrace.telemetry.logs import enable_own_loggers
 
 TIMEOUT_SIGNAL = signal.SIGUSR2
 
@@ -54,6 +55,7 @@ def serve(pipe: Connection, pickled_calls: bytes, level: int, formatter: logging
     try:
         for call in calls:
             call.open_in_pool(stack, _own_loop)
+        enable_own_loggers()
         pipe.send(True)
         _answer_calls(pipe, calls)
     finally:

@@ -18,7 +18,9 @@ def type_of(message: Message, queue: str, field: str) -> str | None:
     """The AMQP `type`; or else, as on the bus, the routing key, and then a field of a JSON body."""
     if given := message.type:
         return given
-    if (key := message.routing_key) != queue and is_event_type(key):
+    key = message.routing_key
+    name, _, partition = key.rpartition(".")
+    if key != queue and is_event_type(key) and not (name == queue and partition.isdecimal()):
         return key
     with suppress(InvalidBody):
         return type_in(message.json(), field)

@@ -109,22 +109,33 @@ class Scheduler:
 
     def _start_waiting(self) -> None:
         while self._waiting and self._has_room():
-            delivery = self._waiting[0]
-            if not delivery.is_held:
-                self._waiting.popleft()
-            elif delivery.expires_at and delivery.expires_at < time.time():
-                self.settle(self._waiting.popleft(), _EXPIRED)
-            elif self._overdue and self._repeats_overdue(delivery.message):
-                self._postpone(self._waiting.popleft(), RETURN_SOON)
-            elif self._turns is None or self._turns.take():
-                self._start(self._waiting.popleft())
-            else:
+            if self._sets_first_aside():
+                continue
+            if self._turns and not self._turns.take():
                 return
+            self._start(self._waiting.popleft())
+
+    def _sets_first_aside(self) -> bool:
+        """Take the first waiting message out of the line, if it must not run."""
+        delivery = self._waiting[0]
+        if not delivery.is_held:
+            self._waiting.popleft()
+        elif delivery.expires_at and delivery.expires_at < time.time():
+            self.settle(self._waiting.popleft(), _EXPIRED)
+        elif self._overdue and self._repeats_overdue(delivery.message):
+            self._postpone(self._waiting.popleft(), RETURN_SOON)
+        else:
+            return False
+        return True
 
     def _has_room(self) -> bool:
         """Whether the first waiting message may have a slot now."""
         if len(self._running) + len(self._overdue) >= self.concurrency or self._stopping or self._held:
             return False
+        return self._is_next_free()
+
+    def _is_next_free(self) -> bool:
+        """Whether neither a pause nor the order holds the first waiting message back."""
         if self._pauses and self._waiting[0] is not self._probe:
             return False
         return not (self._ordered and (self._settling or self._postponed))

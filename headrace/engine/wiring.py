@@ -19,6 +19,7 @@ from headrace.engine.signatures import (
 from headrace.engine.steps import Step
 
 MESSAGE = "message"
+MESSAGES = "messages"
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,13 @@ class Wiring:
 
     def _key(self, layer: Layer, parameter: Parameter, askers: tuple[Layer, ...]) -> Hashable | None:
         provider = self._providers.find(parameter)
-        if layer.scope == "worker" and (
-            parameter.hint is Message or (provider and provider.scope != "worker")
-        ):
+        own = MESSAGE if parameter.hint is Message else MESSAGES if parameter.hint == list[Message] else None
+        if layer.scope == "worker" and (own or (provider and provider.scope != "worker")):
             raise ConfigError(
                 f'{layer} has scope="worker", so it cannot take {parameter}, which is new for each message.'
             )
-        if parameter.hint is Message:
-            return MESSAGE
+        if own:
+            return own
         if provider:
             self.add(provider, (*askers, layer))
         elif parameter.is_required:

@@ -45,7 +45,8 @@ class PostgresSource:
         self._poll_interval = config.jobs.poll_interval
         self._capacity = scheduler.activity().slots
         # Under a rate limit a claimed job may have to wait its turn, so about a second's worth is enough.
-        self._most_waiting = min(settings.rate_limit or math.inf, settings.fleet_rate_limit or math.inf)
+        calls = min(settings.rate_limit or math.inf, settings.fleet_rate_limit or math.inf)
+        self._most_waiting = max(1, calls) * (settings.batch_size or 1)
         self._recorder = recorder
         self._scheduler = scheduler
         self._outage = outage

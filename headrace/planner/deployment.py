@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from headrace.capacity.scaling import Scaling, derive_scaling, planned_pod, working_slots
+from headrace.capacity.scaling import Scaling, derive_scaling, planned_pod, rate_limits, working_slots
 from headrace.capacity.sizing import Sizing, size_queues
 from headrace.config import Config
 from headrace.config.queue import QueueConfig
@@ -65,12 +65,12 @@ class Deployment:
         """A pod in this scenario, whose handler times, or else measured ones, outrank the config's."""
         time = handler_time or scenario.mean_handler_time or self.queue.handler_time
         queue = self.queue
-        fleet_limit = queue.fleet_rate_limit or math.inf
+        own_limit, fleet_limit = rate_limits(queue, self.sizing)
         return Pod(
             working_slots(queue, self.sizing, self.cpus),
             time,
             queue.scaling.startup_time,
-            min(queue.rate_limit or math.inf, fleet_limit),
+            min(own_limit, fleet_limit),
             fleet_limit,
             1 if queue.single_active_consumer else math.inf,
         )

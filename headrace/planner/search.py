@@ -154,7 +154,7 @@ class Search:
         throughput = min(pod.throughput for pod in self._pods)
         if spec.rule or (spec.rate_target or math.inf) * (1 + TOLERANCE) <= throughput:
             return True
-        waiting = spec.depth_target * (1 + TOLERANCE) - self.deployment.sizing.prefetch.concurrency
+        waiting = spec.depth_target * (1 + TOLERANCE) - self.deployment.sizing.slots
         return waiting <= throughput * self.deployment.queue.scaling.max_wait * (1 - TOLERANCE)
 
 

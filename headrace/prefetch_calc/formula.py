@@ -44,14 +44,18 @@ def calculate(
     concurrency: int | None = None,
     prefetch: int | None = None,
     budget: int | None = None,
+    batch_size: int = 1,
 ) -> Prefetch:
     """Compute prefetch and concurrency. Sizes are bytes and times are seconds.
 
     A given `concurrency` or `prefetch` replaces the rule's; the memory cap applies all the same.
-    `budget` is this queue's part of a memory budget that it shares with others.
+    `budget` is this queue's part of a memory budget that it shares with others. With a `batch_size`, each
+    handler takes that many messages at once.
     """
     _check(workload, cpus=cpus, memory=memory, pool=pool, message_size=message_size)
-    _check(workload, concurrency=concurrency, prefetch=prefetch, handler_time=handler_time)
+    _check(
+        workload, concurrency=concurrency, prefetch=prefetch, handler_time=handler_time, batch_size=batch_size
+    )
     if max_message_size is not None and max_message_size < message_size:
         raise ConfigError(
             f"The largest message ({format_size(max_message_size)}) is smaller than "
@@ -73,6 +77,10 @@ def calculate(
         if covering > wanted:
             wanted, limited_by = covering, "round_trip"
 
+    if batch_size > 1 and prefetch is None:
+        working.append(f"Batches: {wanted:,} × {batch_size:,} messages = {wanted * batch_size:,}")
+        wanted *= batch_size
+
     size = max_message_size or message_size
     source = f"{format_size(memory)} × 0.20"
     if budget is None:
@@ -83,20 +91,18 @@ def calculate(
     kind = "largest message" if max_message_size else "message"
     working.append(f"Memory cap: {source} ÷ {format_size(size)} per {kind} = {cap:,}")
 
-    warnings = []
-    if size > budget:
-        warnings.append(
-            f"One message of {format_size(size)} is over the budget of {format_size(budget)}. "
-            f"Give the pod at least {format_size(size * 5)}, or send smaller messages."
-        )
-    elif cap < wanted and limited_by == "setting":
-        warnings.append(f"The settings ask for a prefetch of {wanted:,}, but only {cap:,} messages fit.")
+    warnings = _memory_warnings(size, budget, cap, wanted if limited_by == "setting" else 0)
     if cap < wanted:
         wanted, limited_by = cap, "memory"
     if wanted > PROTOCOL_LIMIT:
         wanted, limited_by = PROTOCOL_LIMIT, "protocol"
         working.append(f"AMQP allows a prefetch of at most {PROTOCOL_LIMIT:,}")
-    return Prefetch(wanted, min(slots, wanted), cap, limited_by, budget, tuple(working), tuple(warnings))
+    if wanted < batch_size:
+        warnings.append(
+            f"A batch of {batch_size:,} does not fit, so batches have at most {wanted:,} messages."
+        )
+    slots = min(slots, max(1, wanted // batch_size))
+    return Prefetch(wanted, slots, cap, limited_by, budget, tuple(working), tuple(warnings))
 
 
 def adapt(ceiling: int, budget: int, mean_size: float) -> int:
@@ -136,6 +142,17 @@ def _rule(workload: Workload, cpus: float, pool: int) -> tuple[int, int, str, st
     count = max(1, math.floor(exact))
     result = f"{count:,}" if count == exact else f"{exact:,g}, so {count:,}"
     return count, math.ceil(cpus) if workload == "cpu" else count, limit, f"{sum_} = {result}"
+
+
+def _memory_warnings(size: int, budget: int, cap: int, asked_for: int) -> list[str]:
+    if size > budget:
+        return [
+            f"One message of {format_size(size)} is over the budget of {format_size(budget)}. "
+            f"Give the pod at least {format_size(size * 5)}, or send smaller messages."
+        ]
+    if cap < asked_for:
+        return [f"The settings ask for a prefetch of {asked_for:,}, but only {cap:,} messages fit."]
+    return []
 
 
 def _round_trip(slots: int, rtt: float, handler_time: float | None) -> tuple[int, str]:

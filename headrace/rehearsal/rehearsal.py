@@ -166,7 +166,9 @@ class Rehearsal:
         """Add a point. The broker counts what it has not delivered; the rest follows from the journals."""
         prefetch, factor = self.script.prefetch, self.script.compress
         unacked = max(0, reading.sent - len(self.load_run.ledger.waits) - reading.backlog)
-        running = min(unacked, reading.workers * prefetch.concurrency)
+        running = min(
+            unacked, reading.workers * prefetch.concurrency * self.script.deployment.sizing.batch_size
+        )
         waiting = reading.backlog + min(unacked, reading.workers * prefetch.prefetch) - running
         self.timeline.add(reading.time * factor, reading.sent * factor, waiting * factor)
         self._depths.append(waiting * factor + running)

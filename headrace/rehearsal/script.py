@@ -131,7 +131,7 @@ class Script:
             mode="json", exclude=_LEFT_OUT, exclude_unset=True, exclude_none=True
         )
         if self._is_paced:
-            table["rate_limit"] = self.pod.throughput
+            table["rate_limit"] = self.pod.throughput / self.deployment.sizing.batch_size
         return table | {"retry_delays": [format_duration(delay) for delay in self._retry_delays]}
 
     @property

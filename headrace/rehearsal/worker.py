@@ -9,9 +9,11 @@ import os
 import signal
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from headrace.config import Config
 from headrace.core.message import Message
+from headrace.core.verdicts import PartialFailure
 from headrace.local import synthetic
 from headrace.publisher.ledger import Journal
 from headrace.rehearsal import standby
@@ -59,8 +61,22 @@ async def call_synthetic(job: synthetic.Job, message: Message) -> None:
         await synthetic.perform(job, message.attempt, journal)
 
 
-def observed(message: Message) -> Iterator[None]:
-    with journaled(message), timed(timings):
+async def call_synthetic_batch(jobs: list[synthetic.Job], messages: list[Message]) -> None:
+    """A batch takes as long as its first message, since `handler_time` is that of a whole batch."""
+    time_for_all = {"handler_time": jobs[0].handler_time}
+    with timed(timings):
+        performing = (
+            synthetic.perform(job.model_copy(update=time_for_all), message.attempt, journal)
+            for job, message in zip(jobs, messages, strict=True)
+        )
+        errors = await asyncio.gather(*performing, return_exceptions=True)
+    raise PartialFailure({position: error for position, error in enumerate(errors) if error})
+
+
+def observed(messages: list[Message]) -> Iterator[None]:
+    with ExitStack() as stack, timed(timings):
+        for message in messages:
+            stack.enter_context(journaled(message))
         yield
 
 
@@ -80,5 +96,7 @@ if dependency:
 if users:
     application.include(users, {os.environ[standby.QUEUE_VARIABLE]: queue})
     application.integrations.append(lambda _queue, _handler: observed)
+elif Config.load().queue(queue).batch_size:
+    worker.batch(queue)(call_synthetic_batch)
 else:
     worker.handler(queue)(call_synthetic)

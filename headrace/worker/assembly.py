@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.config import Config
 from headrace.core.errors import ConfigError
+from headrace.engine.batch_call import BatchCall
 from headrace.engine.call import Call
 from headrace.engine.handler import Layer
 from headrace.engine.routing import Routes, refusing_others
@@ -16,12 +17,14 @@ from headrace.engine.wiring import Providers
 from headrace.publisher import Publisher, SyncPublisher
 from headrace.worker.application import Application, Registered
 from headrace.worker.built_in_middleware import built_in_middleware
+from headrace.worker.scheduling import with_batching
 
 
 class Assembly:
     """Making one finds every mistake in the handlers of `queues`. Await `open` before the first message.
 
-    A test gives `overrides`, which are values by their type, and `outermost` middleware of its own.
+    A test gives `overrides`, which are values by their type, and middleware to run `in_pool` processes.
+    `config` gains the batches' sizes.
     """
 
     def __init__(
@@ -31,11 +34,11 @@ class Assembly:
         queues: Iterable[str],
         *,
         overrides: Mapping[Any, object] | None = None,
-        outermost: Sequence[Function] = (),
+        in_pool: Sequence[Function] = (),
     ) -> None:
         self.config = config
         self._application = application
-        self._outermost = outermost
+        self._in_pool = in_pool
         self._shared: Values = {}
         self._overrides = [
             (hint, Layer(partial(_given, value), "Provider", "worker"))
@@ -60,6 +63,7 @@ class Assembly:
 
     def _routes(self, queue: str) -> Routes:
         registered, field = self._application.handlers_of(queue), self.config.bus.type_field
+        self.config = with_batching(self.config, queue, registered[0].handler)
         if all(each.handler.type for each in registered):
             fallback = refusing_others(queue, [each.handler for each in registered], field)
             registered.append(Registered(queue, fallback, (self._application,)))
@@ -69,12 +73,15 @@ class Assembly:
         queue, handler, owners = registered.queue, registered.handler, registered.owners
         integrated = [make(queue, handler) for each in self._application.tree() for make in each.integrations]
         built_in = built_in_middleware(self.config, queue, handler)
+        settings = self.config.queue(queue)
+        in_pool = self._in_pool if settings.workload == "cpu" and not handler.is_async else ()
         middleware = [
-            *(Layer(each, "Middleware") for each in (*self._outermost, *built_in, *integrated) if each),
+            *(Layer(each, "Middleware") for each in (*in_pool, *built_in, *integrated) if each),
             *(layer for owner in owners for layer in owner.middleware),
             *handler.around,
         ]
-        call = Call(handler, middleware, self._providers(owners), self.config.queue(queue), self._shared)
+        kind = BatchCall if handler.batching else Call
+        call = kind(handler, middleware, self._providers(owners), settings, self._shared)
         if not handler.is_async and self._publisher in call.arguments.providers:
             raise ConfigError(
                 f"Handler {handler.name} is a plain def, so it cannot await a Publisher. "

@@ -19,7 +19,7 @@ from headrace.consumer.source import Links, RabbitSource
 from headrace.core.message import Message
 from headrace.engine.isolation import IsolationLock
 from headrace.engine.pause import pause_on_failures
-from headrace.engine.pipeline import Pipeline, Stage
+from headrace.engine.pipeline import Stage
 from headrace.engine.rate_limit import FleetLimit, Limit, ProcessLimit
 from headrace.engine.routing import Routes
 from headrace.engine.scheduler import Scheduler
@@ -28,6 +28,7 @@ from headrace.telemetry import metrics
 from headrace.telemetry.outage import Outage
 from headrace.worker.application import Adapter
 from headrace.worker.reporting import Outlet
+from headrace.worker.scheduling import schedule
 from headrace.worker.stages import Jobs, reporting_to_sentry, traced, with_jobs
 
 if TYPE_CHECKING:
@@ -66,12 +67,13 @@ class QueueRunner:
         self._sizing = sizing
         self._shared = shared
         self._adapter = shared.adapters.get(queue)
-        concurrency = sizing.prefetch.concurrency
-        self._pipeline = Pipeline(queue, routes, settings, concurrency, self._stages(routes))
-        self.scheduler = Scheduler(
+        self._pipeline, self.scheduler = schedule(
             queue,
-            self._pipeline.attempt,
-            concurrency,
+            routes,
+            settings,
+            sizing.prefetch.concurrency,
+            self._stages(routes),
+            batch_size=sizing.batch_size,
             ordered=settings.single_active_consumer,
             limits=self._limits(),
             isolation=shared.isolation,
@@ -161,7 +163,7 @@ def _export(queue: str, scheduler: Scheduler) -> None:
         activity = scheduler.activity()
         return activity.waiting + activity.postponed
 
-    metrics.CONCURRENCY.labels(queue).set(scheduler.concurrency)
+    metrics.CONCURRENCY.labels(queue).set(scheduler.activity().slots)
     metrics.IN_FLIGHT.labels(queue).set_function(in_flight)
     metrics.BUFFERED.labels(queue).set_function(buffered)
     metrics.OVERDUE.labels(queue).set_function(lambda: scheduler.activity().overdue)

@@ -15,6 +15,7 @@ from headrace.core.units import format_size
 from headrace.engine.isolation import IsolationLock
 from headrace.engine.rate_limit import connect_redis
 from headrace.telemetry.endpoints import serve_endpoints
+from headrace.telemetry.logs import enable_own_loggers
 from headrace.telemetry.outage import Outage
 from headrace.telemetry.watchdog import Watchdog
 from headrace.worker.application import Application
@@ -35,7 +36,8 @@ class Runtime:
         self._application = application
         self._assembly = Assembly(application, config, application.select(queues, config))
         self._handlers = handlers = self._assembly.routes
-        self._config = config
+        self._stated = config
+        self._config = config = self._assembly.config
         self._pod = pod_resources(config, handlers)
         self._sizings = size_queues(config, handlers, self._pod)
         self.drain_seconds = max(sizing.drain_seconds for sizing in self._sizings.values())
@@ -45,6 +47,7 @@ class Runtime:
 
     async def run(self) -> None:
         """Consume until cancelled, then drain. A second cancellation stops at once."""
+        enable_own_loggers()
         self._log_sizing()
         stack = AsyncExitStack()
         try:
@@ -63,6 +66,7 @@ class Runtime:
         probes = {"/healthz": self.health.is_live, "/readyz": self.health.is_ready}
         stack.enter_context(serve_endpoints(config.metrics, probes))
         await self._assembly.open(stack)
+        enable_own_loggers()  # a lifespan may set up logging too
         jobs = await open_jobs(config, self._handlers, self._outage, stack)
         redis = None
         if config.redis.url and any(config.queue(queue).fleet_rate_limit for queue in self._handlers):
@@ -121,6 +125,20 @@ class Runtime:
             )
             for warning in computed.warnings:
                 log.warning("%s: %s", queue, warning)
+            self._log_batching(queue)
             is_async = any(call.place == "loop" for call in self._handlers[queue].calls)
             if self._config.queue(queue).workload == "cpu" and is_async:
                 log.warning("%s: an async handler uses one core; a plain def gets a process pool", queue)
+
+    def _log_batching(self, queue: str) -> None:
+        if not (given := self._handlers[queue].fallback.handler.batching):
+            return
+        size = self._config.queue(queue).batch_size
+        if not self._stated.queue(queue).batch_size:
+            log.warning(
+                "%s: add batch_size = %d to the queue's table. `headrace explain` and `headrace k8s` "
+                "read only the config, so they size this queue for single messages",
+                *(queue, size),
+            )
+        elif given.size not in (None, size):
+            log.warning("%s: the config's batch_size of %d replaces size=%d", queue, size, given.size)

@@ -2,13 +2,16 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from datetime import timedelta
 from typing import Any, Protocol, TypeVar, get_args, overload
 
 from headrace.config import Config
 from headrace.config.bus import check_pattern
 from headrace.config.fields import check_queue_name
 from headrace.core.errors import ConfigError
-from headrace.engine.handler import Handler, Layer, Scope
+from headrace.core.workloads import PROTOCOL_LIMIT
+from headrace.engine.handler import Batching, Handler, Layer, Scope
+from headrace.publisher.outgoing import seconds
 from headrace.worker.application import Application, Lifespan
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -60,6 +63,26 @@ class Worker:
             except ConfigError as error:
                 raise ConfigError(f"A handler's type {error}") from None
         return self._registering(queue, permanent, decode, around, type=type, reply=reply)
+
+    def batch(
+        self,
+        queue: str,
+        *,
+        size: int | None = None,
+        wait: float | str | timedelta | None = None,
+        permanent: _Permanent = (),
+        decode: Callable[[bytes], object] | None = None,
+        around: _Middleware | Iterable[_Middleware] = (),
+    ) -> Callable[[F], F]:
+        """Make a function the handler of `queue`, for lists of up to `size` bodies.
+
+        A shorter list is handled once its first message has waited `wait`. The queue's `batch_size` and
+        `batch_wait` take the place of both. A list that fails is halved until the culprits are found.
+        """
+        if size is not None and (type(size) is not int or not 1 <= size <= PROTOCOL_LIMIT):
+            raise ConfigError(f"A batch's size is a whole number from 1 to {PROTOCOL_LIMIT:,}, not {size!r}.")
+        batching = Batching(size, None if wait is None else seconds("wait", wait))
+        return self._registering(queue, permanent, decode, around, batching=batching)
 
     def around(self, middleware: M) -> M:
         """Run a generator around every handler. The handler's exception is raised at its `yield`."""

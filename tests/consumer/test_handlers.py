@@ -65,7 +65,7 @@ def test_parameters_come_in_any_order_and_may_be_left_out():
             return order.id
 
     assert run(reversed_order, {"id": 1}, id="m").value == ("m", 1, None)
-    assert run(functools.partial(reversed_order, client="c"), {"id": 1}).value == ("test", 1, "c")
+    assert run(functools.partial(reversed_order, client="c"), {"id": 1}, id="m").value == ("m", 1, "c")
     assert run(Callable(), {"id": 2}).value == 2
     assert run(lambda message: message.json(), [3]).value == [3]
     assert run(lambda: 4, b"not json").value == 4

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from headrace import Message, Reject, Retry
+from headrace import Message, PartialFailure, Reject, Retry, SyncPublisher
 
 
 def note(*words):
@@ -109,3 +109,18 @@ async def act_async(action: dict, db: Session):
     result = act(action | {"sleep": 0}, db)
     await asyncio.sleep(action.get("sleep", 0))
     return result
+
+
+def insert(rows: list[int], db: Session, messages: list[Message], publisher: SyncPublisher):
+    """13 is a row that the database refuses, and 7 is one that the handler names."""
+    note("call", *rows)
+    assert [message.json() for message in messages] == rows
+    if 13 in rows:
+        raise Declined(23505, "duplicate")
+    publisher.publish("inserted", rows, type="rows.inserted")
+    if 7 in rows:
+        raise PartialFailure({rows.index(7): Declined(22003, "out of range")})
+
+
+async def insert_async(rows: list[int], db: Session, messages: list[Message], publisher: SyncPublisher):
+    insert(rows, db, messages, publisher)

@@ -26,11 +26,6 @@ class Order(BaseModel):
     id: int
 
 
-@pytest.fixture(autouse=True)
-def journal(tmp_path, monkeypatch):
-    monkeypatch.setenv("JOURNAL", str(tmp_path / "notes"))
-
-
 def send(worker, body=b"{}", **settings):
     return deliver(worker, "q", body, config=Config(queues={"q": settings}))
 
@@ -75,6 +70,7 @@ class TestInEveryPlace:
         assert {"rollback HandlerTimeout", "saw HandlerTimeout"} <= {*notes()} and "commit" not in notes()
 
 
+@slow
 def test_async_middleware_sees_a_pool_process_die():
     worker = Worker()
     worker.handler("q", around=pooled.async_middleware)(pooled.act)

@@ -24,7 +24,7 @@ def serving(request, configure, relaying):
     async def serve(handler, jobs=None, **settings):
         config = configure({"poll_interval": "1h"} | (jobs or {}), source=request.param, **settings)
         worker = Worker()
-        worker.handler("q")(handler)
+        (worker.batch if "batch_size" in settings else worker.handler)("q")(handler)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(running(worker, config))
             if request.param == "rabbitmq":
@@ -234,3 +234,18 @@ async def test_behind_pgbouncer_jobs_run_and_no_notification_reaches_the_applica
                 await reaches(jobs.enqueue(application, "q", {}, after=[parent]), "completed")
             assert application.execute("SELECT pg_listening_channels()").fetchall() == []
     assert leaked == []
+
+
+async def test_in_a_batch_only_the_culprit_uses_an_attempt(db, serving, reaches):
+    calls = []
+
+    async def handle(numbers: list[int]):
+        calls.append(numbers)
+        if 5 in numbers:
+            raise OSError("five")
+
+    ids = [jobs.enqueue(db, "q", number) for number in (*range(7), "bad")]
+    async with serving(handle, batch_size=8, batch_wait="1m"):
+        ended = [await reaches(id, "failed" if n in (5, 7) else "completed") for n, id in enumerate(ids)]
+    assert len(calls[0]) == 7 and {job.attempts for job in ended} == {1}
+    assert sorted(n for call in calls if 5 not in call for n in call) == [0, 1, 2, 3, 4, 6]
