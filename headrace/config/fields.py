@@ -93,13 +93,12 @@ class Section(BaseModel):
 
         Raises `ConfigError` if one is missing, empty or malformed, as it can be while it is rewritten.
         """
-        given = {key: getattr(self, key) for key in self.model_fields_set}
-        keys = [key for key in given if given.get(f"{key}_file")]
+        keys = [key for key in self.model_fields_set if getattr(self, f"{key}_file", None)]
         if not keys:
             return self
-        files = " or ".join(str(given[f"{key}_file"]) for key in keys)
+        files = " or ".join(str(getattr(self, f"{key}_file")) for key in keys)
         try:
-            fresh = self.model_validate(given)
+            fresh = self.model_validate(self.model_dump(exclude_unset=True))
         except ValidationError:
             raise ConfigError(f"{files} cannot be read, or is malformed.") from None
         if not all(getattr(fresh, key) for key in keys):

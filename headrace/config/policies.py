@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.config.topology import ENDLESS_DELIVERY_LIMIT, SUSPECT_DELIVERY_LIMIT
+from headrace.core.text import some_of
 from headrace.core.units import format_duration
 
 _COMPANIONS = r".*\.(dead|suspect|held|unmatched|retry\.\w+)|headrace\.delay\..*"
-_MOST_NAMED = 6
 _RELEVANT = {
     *("expires", "message-ttl", "max-length", "max-length-bytes", "overflow", "delivery-limit"),
     *("consumer-timeout", "dead-letter-exchange", "dead-letter-routing-key", "delayed-retry-type"),
@@ -84,14 +84,14 @@ class Hazard:
     @property
     def problem(self) -> str:
         does = "can lose messages from" if self.loses else "interferes with"
-        return f"The {self.policy} (pattern {self.policy.pattern}) {does} {_some(self.queues)}."
+        return f"The {self.policy} (pattern {self.policy.pattern}) {does} {some_of(self.queues)}."
 
     @property
     def consequence(self) -> str:
         queues: dict[str, list[str]] = defaultdict(list)
         for queue, effect in self.effects:
             queues[effect].append(queue)
-        return " ".join(f"In {_some(names)}, {effect}." for effect, names in queues.items())
+        return " ".join(f"In {some_of(names)}, {effect}." for effect, names in queues.items())
 
     @property
     def corrected_pattern(self) -> str:
@@ -177,8 +177,3 @@ def _delivery_limit(queue: Governed, limit: int, passes_on: bool) -> Iterator[tu
 
 def _time(millis: int) -> str:
     return format_duration(millis / 1000)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

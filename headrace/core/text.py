@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.core.errors import ConfigError
@@ -29,6 +30,12 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
 def without_passwords(text: str) -> str:
     """`text` with the password of each URL in it masked."""
     return _URL_PASSWORD.sub(r"\1:***@", text) if "@" in text else text
+
+
+def some_of(names: Sequence[str], most: int = 6) -> str:
+    """The first few names, and how many more there are."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def shorten(text: str, max_bytes: int) -> str:

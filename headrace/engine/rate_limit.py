@@ -92,7 +92,8 @@ def connect_redis(settings: RedisConfig) -> "Redis":
         assert settings.url
         return settings.url.get_secret_value()
 
-    return Redis.from_url(url(), socket_timeout=5, socket_connect_timeout=5, redis_connect_func=log_in)
+    connect = log_in if settings.url_file else None
+    return Redis.from_url(url(), socket_timeout=5, socket_connect_timeout=5, redis_connect_func=connect)
 
 
 class Turns:

@@ -54,7 +54,7 @@ def test_parameters_that_do_nothing_are_warned_of_once_and_without_their_values(
 def test_a_secret_file_that_is_being_rewritten_leaves_the_last_login_in_use(tmp_path):
     file = tmp_path / "url"
     file.write_text("amqp://u:first@a/shop")
-    nodes = Endpoints(Config(broker={"url_file": file}).broker)
+    nodes = Endpoints(Config(broker={"url_file": file, "heartbeat": "5s", "rtt": "2ms"}).broker)
     file.write_bytes(b"\xef\xbb\xbfamqp://u:second@a/shop\r\n")
     assert nodes.current()[0].password == "second"
     for text in ("", "amqp:/", "amqp://u:third@a/other"):
@@ -62,3 +62,14 @@ def test_a_secret_file_that_is_being_rewritten_leaves_the_last_login_in_use(tmp_
         assert nodes.current()[0].password == "second"
     file.unlink()
     assert nodes.current()[0].password == "second"
+
+
+def test_a_section_is_read_again_with_its_other_settings_as_they_were(tmp_path):
+    file = tmp_path / "url"
+    file.write_text("postgresql://u:first@a/shop")
+    schedule = {"cron": "* * * * *", "queue": "q", "payload": {"a": [1]}}
+    before = Config(jobs={"url_file": file, "lease": "90s", "schedules": {"tick": schedule}}).jobs
+    file.write_text("postgresql://u:second@a/shop")
+    after = before.reread()
+    assert "second" in after.url.get_secret_value()
+    assert after.model_copy(update={"url": before.url}) == before

@@ -70,7 +70,7 @@ async def test_a_policy_that_misroutes_delayed_messages_is_named_once_there_are_
     await fill(config, "q", [1], delay="250ms")
     await async_until(lambda: vhost.queue("headrace.delay.queue.q").get("messages_dlx"))
     assert "dead-letter-routing-key" in (await found(config))["policies"]
-    assert "headrace.delay.queue.q: 1 are waiting" in (await found(config, "warning"))["stuck"]
+    assert "headrace.delay.queue.q: 1 are waiting" in (await found(config, "warning"))["stuck-messages"]
 
 
 async def test_it_says_what_it_could_not_see(vhost, make_user):

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 
 from headrace.config import Config
-from headrace.core.errors import BrokerError, HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.operations.doctor import access, broker, queues, servers
 from headrace.operations.doctor.examination import Examination
 from headrace.operations.doctor.findings import SEVERITIES, Finding, unseen
@@ -23,7 +23,7 @@ _OF_THE_BROKER: dict[str, Check] = {
     "statistics": broker.statistics,
     "alarms": broker.alarms,
     "queues": queues.declarations,
-    "stuck": queues.stuck_messages,
+    "stuck-messages": queues.stuck_messages,
     "policies": queues.policies,
     "consumer-timeout": queues.consumer_timeout,
     "replication": queues.replication,
@@ -46,13 +46,13 @@ async def examine(
 
 async def _run(name: str, check: Check, examination: Examination) -> list[Finding]:
     """A check that cannot go on keeps what it has found, and says that it could not see the rest."""
-    findings = []
+    findings, what = [], name.replace("-", " ")
     try:
         async with asyncio.timeout(_CHECK_SECONDS):
             async for finding in check(examination):
                 findings.append(finding)
     except TimeoutError:
-        findings.append(unseen(name, BrokerError(f"no answer within {_CHECK_SECONDS} s")))
+        findings.append(unseen(what, f"no answer within {_CHECK_SECONDS} s"))
     except HeadraceError as error:
-        findings.append(unseen(name, error))
+        findings.append(unseen(what, error))
     return findings

@@ -11,6 +11,7 @@ from headrace.amqp.policies import governed, governing
 from headrace.config import topology
 from headrace.config.policies import hazards
 from headrace.consumer.adoption import NO_DLX_REMEDY, has_dlx
+from headrace.core.text import some_of
 from headrace.core.units import format_duration
 from headrace.operations.doctor.examination import Examination
 from headrace.operations.doctor.findings import Finding, unseen
@@ -155,19 +156,23 @@ async def consumer_timeout(examination: Examination) -> AsyncIterator[Finding]:
 
 async def replication(examination: Examination) -> AsyncIterator[Finding]:
     listing = examination.listing
-    for queue, wanted in examination.topologies.items():
-        present = [listing[name] for name in dict.fromkeys([queue, *dict(wanted.queues)]) if name in listing]
-        down = [each for each in present if set(each.get("members", ())) - set(each.get("online", ()))]
-        if stopped := [each["name"] for each in down if not has_majority(each)]:
-            problem = f"Most replicas of {', '.join(stopped)} are down."
-            yield Finding("error", problem, "Nothing is stored or delivered there.", "Start their nodes.")
-        elif down:
-            problem = f"A replica of {', '.join(each['name'] for each in down)} is down."
-            yield Finding("warning", problem, "The loss of another node may stop it.", "Start its node.")
-        if few := [each["name"] for each in present if len(each.get("members", ())) < 3]:
-            yield Finding(
-                "warning",
-                f"There are fewer than three replicas of {', '.join(few)}.",
-                "It stops while one node is down, and with one replica a lost disk takes its messages.",
-                "Use quorum queues on three nodes. After adding nodes, run `rabbitmq-queues grow NODE all`.",
-            )
+    names = (
+        name for queue, wanted in examination.topologies.items() for name in (queue, *dict(wanted.queues))
+    )
+    present = {name: listing[name] for name in names if name in listing}
+    down = [
+        name for name, each in present.items() if set(each.get("members", ())) - set(each.get("online", ()))
+    ]
+    if stopped := [name for name in down if not has_majority(present[name])]:
+        problem = f"Most replicas of {some_of(stopped)} are down."
+        yield Finding("error", problem, "Nothing is stored or delivered there.", "Start their nodes.")
+    elif down:
+        problem = f"A replica of {some_of(down)} is down."
+        yield Finding("warning", problem, "The loss of another node may stop it.", "Start its node.")
+    if few := [name for name, each in present.items() if len(each.get("members", ())) < 3]:
+        yield Finding(
+            "warning",
+            f"There are fewer than three replicas of {some_of(few)}.",
+            "They stop while one node is down, and with one replica a lost disk takes their messages.",
+            "Use quorum queues on three nodes. After adding nodes, run `rabbitmq-queues grow NODE all`.",
+        )
