@@ -96,12 +96,12 @@ def _layout(fields: tuple[str, ...]) -> tuple[bytes, list[str]]:
     return sum(_FLAGS[name] for name in present).to_bytes(2), present
 
 
-def find_header(encoded: bytes, name: str) -> bytes | None:
+def find_header(encoded: bytes, name: bytes) -> bytes | None:
     """One header's encoded value, found without parsing the other properties."""
-    if len(encoded) < 2 or not encoded[0] << 8 & _FLAGS["headers"]:
+    if len(name) > 255 or not int.from_bytes(encoded[:2]) & _FLAGS["headers"]:
         return None
     start, end = _span(encoded, "headers")
-    return table.find(encoded[start + 4 : end], name)
+    return table.find(encoded, name, start + 4, end)
 
 
 def find_field(encoded: bytes, name: str) -> bytes | None:

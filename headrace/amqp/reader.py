@@ -3,6 +3,7 @@
 Nothing that a publisher controls is decoded here, so no message can break the connection.
 """
 
+import struct
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -21,6 +22,8 @@ CONNECTION_CLOSE = b"\x00\x0a\x00\x32"
 _WITH_CONTENT = {DELIVER, GET_OK, RETURN}
 _WITHOUT_CONTENT = {GET_EMPTY, ACK, NACK}
 _CLOSES = {CHANNEL_CLOSE, CONNECTION_CLOSE}
+_HEADER_START = struct.Struct(">BHI4xQ")  # a header frame up to its properties
+_BETWEEN = struct.Struct(">BBHI")  # the end of one frame and the start of the next
 
 
 class NotAmqp(Exception):
@@ -68,7 +71,9 @@ class FrameReader:
             if data[end] != END:
                 raise NotAmqp("no end-of-frame marker")
             if kind == METHOD:
-                if not self._lift_method(channel, data[start:end]):
+                if after := self._lift_whole(data, channel, start, end):
+                    end = after
+                elif not self._lift_method(channel, data[start:end]):
                     passed.append(data[position : end + 1])
             elif kind == HEARTBEAT:
                 passed.append(data[position : end + 1])
@@ -77,6 +82,31 @@ class FrameReader:
             position = end + 1
         self._rest = data[position:]
         return b"".join(passed)
+
+    def _lift_whole(self, data: bytes, channel: int, start: int, end: int) -> int:
+        """Lift the usual delivery, whose three frames have all arrived, in one step.
+
+        Returns where it ends, or 0 to leave the method frame at `data[start:end]` to the general way.
+        """
+        if not data.startswith(DELIVER, start, end) or len(data) < end + 1 + _HEADER_START.size:
+            return 0
+        kind, header_channel, size, body_size = _HEADER_START.unpack_from(data, end + 1)
+        header_end = end + 1 + START.size + size
+        body_start = header_end + 1 + START.size
+        body_end = body_start + body_size
+        if (
+            body_end >= len(data)
+            or (kind, header_channel) != (HEADER, channel)
+            or _BETWEEN.unpack_from(data, header_end) != (END, BODY, channel, body_size)
+            or data[body_end] != END
+            or not body_size
+            or size < CONTENT_HEADER_SIZE
+        ):
+            return 0
+        if sink := self._sinks.get(channel):
+            properties = data[end + 1 + _HEADER_START.size : header_end]
+            sink.on_frames(data[start:end], properties, data[body_start:body_end])
+        return body_end
 
     def _lift_method(self, channel: int, method: bytes) -> bool:
         name = method[:4]

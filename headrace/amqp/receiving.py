@@ -73,9 +73,10 @@ class RawMessage:
     def header(self, name: str) -> object:
         if name in _RENAMED or not name.isascii():
             return self.headers().get(name)
-        if name.encode() not in self.properties:
+        key = name.encode()
+        if self.properties.find(key) < 0:  # `in` takes twice as long on bytes
             return None
-        value = find_header(self.properties, name)
+        value = find_header(self.properties, key)
         return None if value is None else table.decode(value)
 
     def headers(self) -> dict[str, object]:

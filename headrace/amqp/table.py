@@ -11,7 +11,9 @@ _NUMBERS = {
     for kind, code in zip("tbBsuIilLfdT", "?bBhHiIqqfdQ", strict=True)
 }
 _FIXED_SIZES = {kind: layout.size for kind, layout in _NUMBERS.items()} | {b"D": 5, b"V": 0}
-_SIZED = (b"S", b"x", b"A", b"F")
+_SIZED = {b"S", b"x", b"A", b"F"}
+_STEPS = {kind[0]: 1 + size for kind, size in _FIXED_SIZES.items()} | {kind[0]: 0 for kind in _SIZED}
+_LENGTH = struct.Struct(">I").unpack_from
 _MAX_DEPTH = 32
 
 
@@ -27,18 +29,23 @@ def split_table(table: bytes) -> dict[str, bytes]:
     return entries
 
 
-def find(table: bytes, key: str) -> bytes | None:
-    """One key's encoded value, without splitting the table. Of a repeated key it gives the last."""
-    name = key.encode(errors="surrogateescape")
-    last, size = table.rfind(name), len(name)
-    position, found = 0, None
-    while position < last + (not size):
-        start = position + 1 + table[position]
-        end = _value_end(table, start)
-        if table[position] == size and table.startswith(name, position + 1):
-            found = table[start:end]
-        position = end
-    return found
+def find(data: bytes, key: bytes, start: int, end: int) -> bytes | None:
+    """One key's encoded value in the table at `data[start:end]`, as `split_table` would give it.
+
+    A search finds the last place where the key can stand. The entries before it are only stepped over,
+    to make sure that the place is not inside another key or a value.
+    """
+    position, place = start, data.rfind(bytes((len(key),)) + key, start, end)
+    try:
+        while position < place:
+            position += 1 + data[position]
+            position += _STEPS[data[position]] or 5 + _LENGTH(data, position + 1)[0]
+    except (LookupError, struct.error):
+        return None
+    if position == place:
+        value = place + 1 + len(key)
+        return data[value : min(_value_end(data, value), end)]
+    return split_table(data[start:end]).get(text(key)) if place >= 0 else None
 
 
 def join_table(entries: Mapping[str, bytes]) -> bytes:

@@ -41,7 +41,8 @@ class Intake:
         if self.identify:
             self.identify(raw)
         delivery = QueueDelivery(raw, self._settlement)
-        if (raw.redelivered or _NOT_BEFORE in raw.properties) and (outcome := self._instead(raw, delivery)):
+        is_unusual = raw.redelivered or raw.properties.find(_NOT_BEFORE) >= 0
+        if is_unusual and (outcome := self._instead(raw, delivery)):
             self._scheduler.settle(delivery, outcome)
         else:
             self._scheduler.offer(delivery)

@@ -52,7 +52,7 @@ class QueueDelivery(Delivery):
         self.message = Message(raw)
         self.raw = raw
         self._settlement = settlement
-        expires = _EXPIRES_AT in raw.properties
+        expires = raw.properties.find(_EXPIRES_AT) >= 0
         self.expires_at = names.as_count(raw.header(names.EXPIRES_AT)) / 1000 if expires else 0
 
     @property

@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pamqp import commands, decode, encode
 
+from headrace import Message
 from headrace.amqp import table
 from headrace.amqp.properties import Properties, enqueued_at
+from headrace.amqp.receiving import RawMessage
 
 short = st.text(max_size=12)
 scalars = st.one_of(
@@ -45,6 +47,34 @@ def test_pamqp_reads_the_headers_that_we_write(headers):
     assert decode.field_table(table.encode(headers)[1:])[1] == headers
 
 
+@given(st.fixed_dictionaries({}, optional=optional), short)
+def test_one_part_read_alone_is_the_same_as_when_all_are_decoded(fields, other):
+    decoy = {"decoy": {**fields.get("headers", {}), other: "inside a value"}}
+    for headers in (fields.get("headers"), {**fields.get("headers", {}), **decoy}, decoy):
+        encoded = commands.Basic.Properties(**fields | {"headers": headers}).marshal()
+        raw, whole = RawMessage.detached("q", encoded, b""), Properties(encoded).decoded_headers()
+        assert [raw.field(name) for name in TEXTS] == [fields.get(name) for name in TEXTS]
+        assert [raw.header(name) for name in (*whole, other)] == [whole.get(name) for name in (*whole, other)]
+
+
+def test_a_message_s_headers_behave_as_a_read_only_dict_and_one_is_read_without_the_others(monkeypatch):
+    values = {"a": 1, "none": None, "b": "x"}
+    message = Message(RawMessage.detached("q", Properties.persistent(values).encode(), b""))
+    headers = message.headers
+    assert headers == values == headers.copy() and list(reversed(headers)) == ["b", "none", "a"]
+    assert (headers | {"c": 2}, {"c": 2} | headers) == (values | {"c": 2},) * 2
+    assert (message.headers["none"], message.headers.get("none", 5), message.headers.get("c", 5)) == (
+        None,
+        None,
+        5,
+    )
+    assert "none" in message.headers and "c" not in message.headers and 7 not in message.headers
+    with pytest.raises(TypeError):
+        headers["a"] = 2
+    monkeypatch.delattr(RawMessage, "headers")
+    assert (message.headers["b"], message.headers.get("a"), message.headers.get("c")) == ("x", 1, None)
+
+
 def test_doubles_and_bytes_keep_their_values():
     value = [0.1, b"\xff", Decimal("-1.50"), {"k": None}]
     assert table.decode(table.encode(value)) == value
@@ -55,6 +85,10 @@ def test_no_bytes_make_the_decoder_raise(data):
     for encoded in (data, b"\x20\0" + len(data).to_bytes(4) + data):
         properties = Properties(encoded)
         assert isinstance(properties.decoded_headers(), dict) and properties.encode()
+        raw = RawMessage.detached("q", encoded, b"")
+        assert all(
+            raw.header(name) is None or raw.headers() for name in ("", "a", data[1:2].decode("latin-1"))
+        )
         assert (enqueued_at(encoded) or 0) >= 0
 
 
