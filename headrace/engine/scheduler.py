@@ -154,9 +154,11 @@ class Scheduler:
     async def _run(self, delivery: Delivery) -> None:
         try:
             outcome = await self._attempt(delivery.message)
-        except BaseException as error:
-            if self._abandoned or delivery not in self._running or isinstance(error, GeneratorExit):
-                raise
+        except BaseException:
+            if delivery not in self._running:
+                return  # `keep_slot` has settled it
+            if self._abandoned or asyncio.current_task(self._loop) is not self._running[delivery]:
+                raise  # cut off, or the interpreter is discarding this coroutine
             log.exception("%s: unexpected error outside the handler; the message goes back", self._queue)
             outcome = RETURN_SOON
         # The ack is queued before the next task is, so it is on the wire before that handler can crash us.
@@ -205,7 +207,7 @@ class Scheduler:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # Not through the loop's task factory: an eager one would run the task before it is recorded.
-        return asyncio.Task(work, loop=self._loop, context=self._context.copy())
+        return asyncio.Task(work, loop=self._loop, name=self._queue, context=self._context.copy())
 
     def keep_slot(self, message: Message, work: asyncio.Future[Any], outcome: Outcome | None) -> None:
         """A handler has timed out and cannot be stopped, so its slot stays taken until `work` ends.

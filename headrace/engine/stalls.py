@@ -75,13 +75,13 @@ def _explain(
     if not is_fed:
         return Stall("source", f"it cannot receive messages: {outage or 'the source does not answer'}")
     if activity.settling and not activity.running:
-        count = f"{activity.settling:,} messages cannot be settled"
+        count = f"it cannot settle {activity.settling:,} of its messages"
         return Stall("settlement", f"{count}: {outage}" if outage else count)
     if activity.is_held and not activity.running:
         return Stall("isolation", "it waits for a message that has crashed workers to run alone")
     if outage:
         return Stall("dependency", outage)
     if activity.postponed and not activity.running:
-        text = f"{activity.postponed:,} messages are put off again and again, as a job is while it is locked"
+        text = "its messages are put off again and again, as a job is while its row is locked"
         return None if may_be_working else Stall("dependency", text)
     return Stall("unknown", f"no cause is known, with {activity}", needs_restart=True)

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from yarl import URL
@@ -49,6 +50,11 @@ class Proxy:
         for link in list(self._links):
             link.flowing.clear()
 
+    def delay(self, seconds):
+        """Hold each of the server's replies on the open connections back for this long."""
+        for link in list(self._links):
+            link.lag = seconds
+
     def resume(self):
         for link in list(self._links):
             link.flowing.set()
@@ -73,6 +79,7 @@ class Proxy:
 class _Link:
     def __init__(self, *ends):
         self._ends = ends
+        self.lag = 0
         self.flowing = threading.Event()
         self.flowing.set()
 
@@ -93,6 +100,8 @@ class _Link:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
                 self.flowing.wait()
+                if self.lag and sink is self._ends[0]:
+                    time.sleep(self.lag)
                 sink.sendall(data)
         self.flowing.wait()
         self.cut()

@@ -13,12 +13,15 @@ from tests.support.waiting import async_until
 
 
 @asynccontextmanager
-async def running(worker, config):
-    """The worker is consuming inside the block, and has drained after it. Yields its runtime."""
+async def running(worker, config, wait=True):
+    """The worker is consuming inside the block, and has drained after it. Yields its runtime.
+
+    Without `wait` it need not be ready, which a worker that stalls at once never is.
+    """
     runtime = Runtime(application_of(worker), config)
     task = asyncio.create_task(runtime.run())
     try:
-        await async_until(lambda: task.done() or runtime.health.is_ready())
+        await async_until(lambda: task.done() or runtime.health.is_ready() or (runtime.runners and not wait))
         if not task.done():
             yield runtime
     finally:

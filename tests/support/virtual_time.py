@@ -1,0 +1,32 @@
+"""An event loop whose clock jumps to the next timer, so that minutes of waiting take no time."""
+
+import asyncio
+import selectors
+import time
+from unittest import mock
+
+from headrace.core.tasks import cancel_the_rest
+
+
+def run_in_virtual_time(main):
+    """Run the coroutine. It may use no real I/O and no threads, and fails if it would wait for ever."""
+    now = [1000.0]
+
+    class Jumping(selectors.SelectSelector):
+        def select(self, timeout=None):
+            assert timeout is not None, "every task waits for another"
+            now[0] += timeout + 1e-6
+            return []
+
+    clocks = {
+        "monotonic": lambda: now[0],
+        "time": lambda: 1.7e9 + now[0],
+        "time_ns": lambda: int((1.7e9 + now[0]) * 1e9),
+    }
+    loop = asyncio.SelectorEventLoop(Jumping())
+    with mock.patch.multiple(time, **clocks):
+        try:
+            return loop.run_until_complete(main)
+        finally:
+            cancel_the_rest(loop)
+            loop.close()
