@@ -49,6 +49,26 @@ groups:
         annotations:
           summary: A policy on the broker can lose messages of orders.
           description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
+      - alert: HeadraceStalled
+        # A worker raises the metric after 15s, and the wait here lets a short outage pass.
+        expr: max by (reason) (headrace_stalled{queue="orders"}) > 0
+        for: 2m
+        labels:
+          severity: critical
+          queue: orders
+        annotations:
+          summary: A worker of orders has work and makes no progress.
+          description: The label `reason` and the worker's log line "is stalled" say why.
+      - alert: HeadraceHandlersStuck
+        # A thread cannot be stopped, and neither can a coroutine that ignores its cancellation.
+        expr: sum(headrace_overdue_handlers{queue="orders"}) > 0
+        for: 10m
+        labels:
+          severity: warning
+          queue: orders
+        annotations:
+          summary: Handlers of orders have timed out and still take up slots.
+          description: Give the handler's own calls a timeout. Restarting the pod frees the slots.
       - alert: HeadraceAtMaxReplicas
         # 8 pods × a target of 4,515 messages each.
         expr: |-

@@ -93,7 +93,7 @@ class FrameReader:
         kind, header_channel, size, body_size = _HEADER_START.unpack_from(data, end + 1)
         header_end = end + 1 + START.size + size
         body_start = header_end + 1 + START.size
-        body_end = body_start + body_size
+        body_end: int = body_start + body_size
         if (
             body_end >= len(data)
             or (kind, header_channel) != (HEADER, channel)

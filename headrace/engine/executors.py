@@ -88,7 +88,7 @@ class LoopExecutor(Executor):
             if asyncio.current_task(self._loop) is not task:
                 raise  # the interpreter is discarding this coroutine
             result = call.failure(error)
-            if isinstance(error, GeneratorExit) and self._calls.pop(task, None):
+            if isinstance(error, GeneratorExit) and task in self._calls:
                 # From a subtask it closes every coroutine around this one, so none can carry the failure.
                 self._on_overrun(message, task, result)
                 raise

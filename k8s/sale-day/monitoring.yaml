@@ -75,6 +75,26 @@ spec:
           annotations:
             summary: A policy on the broker can lose messages of checkout.
             description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
+        - alert: HeadraceStalled
+          # A worker raises the metric after 15s, and the wait here lets a short outage pass.
+          expr: max by (reason) (headrace_stalled{queue="checkout"}) > 0
+          for: 2m
+          labels:
+            severity: critical
+            queue: checkout
+          annotations:
+            summary: A worker of checkout has work and makes no progress.
+            description: The label `reason` and the worker's log line "is stalled" say why.
+        - alert: HeadraceHandlersStuck
+          # A thread cannot be stopped, and neither can a coroutine that ignores its cancellation.
+          expr: sum(headrace_overdue_handlers{queue="checkout"}) > 0
+          for: 10m
+          labels:
+            severity: warning
+            queue: checkout
+          annotations:
+            summary: Handlers of checkout have timed out and still take up slots.
+            description: Give the handler's own calls a timeout. Restarting the pod frees the slots.
         - alert: HeadraceAtMaxReplicas
           # 200 pods × a target of 50 messages each.
           expr: |-

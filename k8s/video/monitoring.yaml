@@ -94,6 +94,26 @@ spec:
           annotations:
             summary: A policy on the broker can lose messages of video.
             description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
+        - alert: HeadraceStalled
+          # A worker raises the metric after 15s, and the wait here lets a short outage pass.
+          expr: max by (reason) (headrace_stalled{queue="video"}) > 0
+          for: 2m
+          labels:
+            severity: critical
+            queue: video
+          annotations:
+            summary: A worker of video has work and makes no progress.
+            description: The label `reason` and the worker's log line "is stalled" say why.
+        - alert: HeadraceHandlersStuck
+          # A thread cannot be stopped, and neither can a coroutine that ignores its cancellation.
+          expr: sum(headrace_overdue_handlers{queue="video"}) > 0
+          for: 10m
+          labels:
+            severity: warning
+            queue: video
+          annotations:
+            summary: Handlers of video have timed out and still take up slots.
+            description: Give the handler's own calls a timeout. Restarting the pod frees the slots.
         - alert: HeadraceAtMaxReplicas
           # 20 pods × a target of 5 messages each.
           expr: |-

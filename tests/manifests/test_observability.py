@@ -16,6 +16,7 @@ from headrace.manifests.promql import Scope
 from tests.manifests.helpers import AWKWARD_NAMES, ROOT, generate, load, only, run
 from tests.manifests.prometheus import as_grafana_sends, hurried, scraping
 from tests.support.proxy import Proxy
+from tests.support.running import fill
 from tests.support.waiting import async_until
 
 pytestmark = pytest.mark.timeout(400)
@@ -37,6 +38,7 @@ FOREIGN = {
     "kube_horizontalpodautoscaler_status_desired_replicas",
     "kube_horizontalpodautoscaler_spec_max_replicas",
 }
+OF_A_SICK_WORKER = {"HeadraceStalled", "HeadraceHandlersStuck", "HeadraceUnsafePolicy"}
 QUERIES = [query for row in ROWS.values() for panel in row for query in panel.queries.values()]
 
 
@@ -116,7 +118,24 @@ async def go_wrong(prometheus, publisher, proxy):
         return ("HeadraceReconnectStorm", None) in prometheus.fired()
 
     await async_until(stormy, timeout=120)
-    assert {name for name, _ in prometheus.fired()} == {rule["name"] for rule in prometheus.rules()}
+    fired = {name for name, _ in prometheus.fired()}
+    assert fired == {rule["name"] for rule in prometheus.rules()} - OF_A_SICK_WORKER
+
+
+@pytest.mark.slow
+async def test_a_worker_that_is_stuck_and_under_a_harmful_policy_raises_its_alerts(vhost, app, tmp_path):
+    code = '@worker.handler("q")\ndef handle():\n    time.sleep(600)'
+    await fill(vhost.config(), "q", [1])
+    vhost.policy("^q", {"expires": 3_600_000})
+    await async_until(lambda: vhost.queue("q.dead").get("policy"))
+    worker = app.fleet(vhost, code, 'timeout = "100ms"\nconcurrency = 1').start()
+    run("dashboards", "--config", tmp_path / "headrace.toml", "--output", tmp_path / "monitoring")
+    rules = hurried((tmp_path / "monitoring/alerts.yaml").read_text())
+    with scraping(tmp_path, rules, workers=[worker.port]) as prometheus:
+        await async_until(
+            lambda: prometheus.fired() == {(name, "q") for name in OF_A_SICK_WORKER}, timeout=120
+        )
+        assert prometheus.ever('ALERTS{alertname="HeadraceStalled", reason="handlers"}')
 
 
 def alternatives(prometheus):

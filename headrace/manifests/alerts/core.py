@@ -19,6 +19,8 @@ def queue_alerts(fleet: Fleet, scope: Scope) -> Iterator[Alert]:
     if fleet.has_broker:
         yield _dead_letters(fleet, scope)
         yield _unsafe_policy(fleet, scope)
+    yield _stalled(fleet, scope)
+    yield _stuck_handlers(fleet, scope)
     if fleet.scaling.max_replicas > 1 and not fleet.settings.single_active_consumer:
         yield _at_maximum(fleet, scope)
     if fleet.settings.max_length:
@@ -89,6 +91,30 @@ def _unsafe_policy(fleet: Fleet, scope: Scope) -> Alert:
         f"A policy on the broker can lose messages of {fleet.queue}.",
         "Each worker reads the policies of its queues twice a minute.",
         "`headrace doctor` and the worker's log name the policy, and give a corrected pattern.",
+    )
+
+
+def _stalled(fleet: Fleet, scope: Scope) -> Alert:
+    return Alert(
+        "HeadraceStalled",
+        "critical",
+        f"max by (reason) ({scope.worker('headrace_stalled', queue=fleet.queue)}) > 0",
+        2,
+        f"A worker of {fleet.queue} has work and makes no progress.",
+        "A worker raises the metric after 15s, and the wait here lets a short outage pass.",
+        'The label `reason` and the worker\'s log line "is stalled" say why.',
+    )
+
+
+def _stuck_handlers(fleet: Fleet, scope: Scope) -> Alert:
+    return Alert(
+        "HeadraceHandlersStuck",
+        "warning",
+        f"sum({scope.worker('headrace_overdue_handlers', queue=fleet.queue)}) > 0",
+        10,
+        f"Handlers of {fleet.queue} have timed out and still take up slots.",
+        "A thread cannot be stopped, and neither can a coroutine that ignores its cancellation.",
+        "Give the handler's own calls a timeout. Restarting the pod frees the slots.",
     )
 
 

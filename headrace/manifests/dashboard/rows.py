@@ -162,6 +162,15 @@ FAILING = (
         },
     ),
     Panel(
+        "Stalls",
+        "short",
+        "Workers that have work and make no progress, and handlers that timed out and cannot be stopped.",
+        {
+            "{{queue}} stalled": total("headrace_stalled"),
+            "{{queue}} stuck handlers": total("headrace_overdue_handlers"),
+        },
+    ),
+    Panel(
         "Event loop lag",
         "s",
         "The worst worker. Above a few milliseconds, an async handler is blocking or the CPU is throttled.",

@@ -1,0 +1,1 @@
+from tests.support.apps import app  # noqa: F401
