@@ -8,6 +8,7 @@ from headrace.capacity.meters import ArrivalMeter, HandlerMeter
 from headrace.capacity.samples import Load, Sample
 from headrace.capacity.saturation import Saturation
 from headrace.capacity.scaling import SYNC_SECONDS, RuleSettings
+from headrace.config.scaling import MEASURED_UTILIZATION
 from headrace.core.units import format_duration
 
 STALE_SECONDS = 20
@@ -59,6 +60,8 @@ def pods_needed(
     needed = (arrivals / utilization + larger(0.0, larger(leisurely, urgent))) / per_pod
     # A slow handler's backlog needs one slot a message at most.
     needed = smaller(needed, (waiting + running + arrivals * reaction) / slots / utilization)
+    if settings.max_length < math.inf:  # a full queue refuses messages, so their rate cannot be seen
+        needed = larger(needed, 2 * pods * (waiting >= _AT_LIMIT * settings.max_length))
     # Shrinking with the backlog would leave its last messages late.
     return larger(needed, larger(pods * (waiting > standing), running / slots * (waiting < 1)))
 
@@ -146,7 +149,7 @@ class Rule:
             return sample.pods, "but no worker reports, so the fleet holds"
         if needed < sample.pods and not self._arrivals.is_ready:
             return sample.pods, "but measuring has only just begun, so the fleet holds"
-        most = settings.fleet_rate_limit / self._per_pod / settings.utilization
+        most = settings.fleet_rate_limit / self._per_pod / MEASURED_UTILIZATION
         if needed <= min(most, limit, settings.max_replicas):
             return needed, f"so the work needs {needed:,.1f} pods"
         if saturation and limit <= min(most, settings.max_replicas):
@@ -169,7 +172,7 @@ class Rule:
 
     def _is_rate_limited(self, sample: Sample, load: Load) -> bool:
         limit = min(self.settings.fleet_rate_limit, self.settings.rate_limit * max(1, sample.pods))
-        return load.calls_per_second >= _AT_LIMIT * limit
+        return max(load.calls_per_second, load.running / self._handler.seconds) >= _AT_LIMIT * limit
 
 
 def _is_unreported(sample: Sample) -> bool:

@@ -26,7 +26,7 @@ DEFAULT_MEMORY = 512 * 2**20
 
 @dataclass(frozen=True)
 class RuleSettings:
-    """What the measured rule knows before any worker has reported. A missing rate limit is infinite."""
+    """What the measured rule knows before any worker has reported. A missing limit is infinite."""
 
     handler_time: float
     slots: float
@@ -37,6 +37,7 @@ class RuleSettings:
     max_replicas: int
     rate_limit: float
     fleet_rate_limit: float
+    max_length: float
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,7 @@ def _rule(queue: QueueConfig, sizing: Sizing, cpus: float, ceiling: int) -> tupl
         max_replicas=ceiling,
         rate_limit=own_limit,
         fleet_rate_limit=fleet_limit,
+        max_length=queue.max_length or math.inf,
     )
     return settings, (
         f"The scaler asks for the pods that keep up at {settings.utilization:.0%} of their measured "

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from headrace.capacity.meters import QUICK_SECONDS, STEADY_SECONDS
 from headrace.capacity.rule import pods_needed
 from headrace.capacity.samples import SAMPLE_SECONDS
-from headrace.capacity.scaling import RATE_LAG_SECONDS, RATE_WINDOW_SECONDS, SYNC_SECONDS
+from headrace.capacity.scaling import DEPTH_LAG_SECONDS, RATE_LAG_SECONDS, RATE_WINDOW_SECONDS, SYNC_SECONDS
 from headrace.planner.autoscaler import ScaledObject
 from headrace.planner.fleet import Pod, opening_replicas
 from headrace.planner.hpa import TOLERANCE
@@ -41,11 +41,11 @@ def estimate(
     scenario: Scenario, pod: Pod, specs: Sequence[ScaledObject], timing: Timing, max_wait: float
 ) -> Estimates:
     """One run of each. All have a rule, or else none has."""
-    course = _Course(scenario, pod, timing, max_wait, is_measured=bool(specs[0].rule))
+    course = _Course(scenario, pod, timing, max_wait, min(specs, key=lambda spec: spec.min_replicas))
     scalers = _Autoscalers(specs, np.array([opening_replicas(scenario, pod, spec) for spec in specs], float))
     fleets = _Fleets(course, scalers.replicas, max_wait)
     seen = fleets.depth, fleets.waiting, fleets.ready
-    draining = np.ones(len(specs))
+    draining, awake = np.ones(len(specs)), scalers.awake
     for step in course.steps():
         if step.is_read:
             seen = fleets.depth, fleets.waiting, fleets.ready
@@ -53,13 +53,15 @@ def estimate(
             fleets.scale(scalers.sync(step, *seen), step.pod)
         if step.is_start:
             fleets.start()
+        awake = awake if step.is_waking else scalers.awake
+        consuming = awake if step.is_waking else None
         if step.start < scenario.duration:
-            fleets.advance(step, scalers.awake)
+            fleets.advance(step, scalers.awake, consuming)
             continue
         draining *= fleets.waiting > 0.5  # past the end, a run lasts only as long as its backlog
         if not draining.any():
             break
-        fleets.advance(step, draining)
+        fleets.advance(step, draining, consuming)
     return fleets.finish(draining)
 
 
@@ -75,6 +77,7 @@ class _Step:
     is_read: bool  # the depth that the next sync will see
     is_sync: bool
     is_start: bool  # of the pods that an earlier sync asked for
+    is_waking: bool  # messages have come, and a fleet that was at zero has no pod yet
     pod: Pod
     dependency_capacity: float
 
@@ -83,9 +86,9 @@ class _Course:
     """What is the same for every fleet: the arrivals, and the moments at which something happens."""
 
     def __init__(
-        self, scenario: Scenario, pod: Pod, timing: Timing, max_wait: float, *, is_measured: bool
+        self, scenario: Scenario, pod: Pod, timing: Timing, max_wait: float, smallest: ScaledObject
     ) -> None:
-        self.scenario, self.pod, self._is_measured = scenario, pod, is_measured
+        self.scenario, self.pod, self._is_measured = scenario, pod, bool(smallest.rule)
         phase, lag = timing
         turns = [0.0, scenario.duration] if scenario.repeats else [0.0]
         end = scenario.duration + (scenario.duration if scenario.repeats else _TAIL_SECONDS)
@@ -97,8 +100,15 @@ class _Course:
         self._events = [
             times.round(6) for times in (syncs - lag, syncs, syncs + pod.startup_time % SYNC_SECONDS)
         ]
+        is_return = (rates[1:] > 0) & (rates[:-1] == 0) & (smallest.min_replicas == 0)
+        self._returns = np.append(-np.inf, edges[1:-1][is_return]).round(6)
+        self._woken = (
+            self._returns + DEPTH_LAG_SECONDS + smallest.polling_interval + pod.startup_time
+        ).round(6)
         # A message is late or not at the moment when its time is up.
-        moments = np.unique(np.concatenate([*self._events, edges, edges + max_wait, slow]).round(6))
+        moments = np.unique(
+            np.concatenate([*self._events, edges, edges + max_wait, slow, self._woken]).round(6)
+        )
         self._moments = moments[(moments >= 0) & (moments <= round(end, 6))]
 
     def steps(self) -> Iterator[_Step]:
@@ -110,6 +120,7 @@ class _Course:
             self._arrived(ends),
             self._seen_rates(starts),
             *(np.isin(starts, times) for times in self._events),
+            starts < self._woken[np.searchsorted(self._returns, starts, side="right") - 1],
         )
         factor, pod = 1.0, self.pod
         for row in zip(*(column.tolist() for column in columns), strict=True):
@@ -138,7 +149,7 @@ class _Course:
 
 
 class _Autoscalers:
-    """KEDA and the HPA. A fleet that may scale to zero keeps one pod here, and is not charged for it."""
+    """KEDA and the HPA. A fleet that may scale to zero keeps one pod here, and is not `awake` instead."""
 
     def __init__(self, specs: Sequence[ScaledObject], replicas: Array) -> None:
         def column(values: Iterator[float]) -> Array:
@@ -156,7 +167,7 @@ class _Autoscalers:
         self._kept = column(1 - down["policies"][0]["value"] / 100 for down in downs)
         self._cooldown = column(math.inf if spec.min_replicas else spec.cooldown for spec in specs)
         self._sleeps = not all(spec.min_replicas for spec in specs)
-        self._active_at = 0.0
+        self._active_at = 0.0 if replicas.all() else -math.inf
         self._syncs = 0
         # Neighbours with the same stabilization window share a table of their recent wishes.
         self._windows, first = [], 0
@@ -234,8 +245,8 @@ class _Fleets:
     def start(self) -> None:
         self.ready, self._pod = np.minimum.reduce(self._asked) if self._asked[1:] else self._replicas, None
 
-    def advance(self, step: _Step, paid: Array | None) -> None:
-        """`paid` is 1 for each fleet that is charged for this step and 0 for the rest; None is all."""
+    def advance(self, step: _Step, paid: Array | None, consuming: Array | None) -> None:
+        """`paid` and `consuming` are 1 for each fleet that is so in this step, or None if all are."""
         pod, seconds = step.pod, step.end - step.start
         if pod is not self._pod:
             self._pod = pod
@@ -245,15 +256,16 @@ class _Fleets:
                 working * pod.handler_time,
             )
         goal = step.rate * pod.handler_time
-        flat_out = self.depth + (step.rate - self._capacity) * seconds
+        capacity, slots = self._capacity, self._slots
+        if consuming is not None:
+            capacity, slots = capacity * consuming, slots * consuming
+        flat_out = self.depth + (step.rate - capacity) * seconds
         kept = math.exp(-seconds / pod.handler_time)
         self.depth = np.maximum(flat_out, goal + (self.depth - goal) * kept if kept > 1e-6 else goal)
-        self.waiting = np.maximum(self.depth - self._slots, 0.0)
+        self.waiting = np.maximum(self.depth - slots, 0.0)
         self._now = step.end
         self._steps.append((step.end, seconds, step.arrived))
-        self._rows.append(
-            (self.waiting, self._capacity, self._replicas if paid is None else self._replicas * paid)
-        )
+        self._rows.append((self.waiting, capacity, self._replicas if paid is None else self._replicas * paid))
         if len(self._steps) == _STEPS_PER_TALLY:
             self._tally()
 

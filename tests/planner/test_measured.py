@@ -44,3 +44,15 @@ def test_a_dependency_that_is_only_slower_gets_more_pods(factor):
     assert line.max_wait <= 30
     assert line.peak_replicas >= 4 * factor
     assert line.replicas[-1][1] == 5
+
+
+def test_a_full_queue_hides_its_arrivals_and_still_gets_its_pods():
+    planned = deployment({"max_length": 300}, mode="measured")
+    scenario = steps((60, 1400), (600, 3000))
+    line = predict(scenario, planned.pod(scenario), planned.scaled_object, 300)
+    assert line.dropped < 1500 * 35
+    assert 20 <= line.replicas[-1][1] <= 22
+
+
+def test_no_more_pods_run_than_a_limit_on_the_whole_fleet_keeps_busy():
+    assert run(load("spike"), queue={"fleet_rate_limit": "900/s"}).peak_replicas == 7

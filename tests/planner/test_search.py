@@ -79,6 +79,7 @@ def test_a_plan_scales_to_zero_only_where_the_config_allows_it():
     for floor in (0, 2):
         facts, _ = plan(deployment(min_replicas=floor, max_wait="1m"), nightly)
         assert facts["planned"]["min_replicas"] == floor
+        assert floor or facts["planned"]["pod_hours"] < 700 / 3600
 
 
 def test_of_equally_cheap_settings_the_plan_takes_one_that_holds_on_another_day():
