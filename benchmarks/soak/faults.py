@@ -16,7 +16,7 @@ from headrace.core.errors import HeadraceError
 from headrace.local.broker import LocalBroker
 from headrace.local.workers import WorkerGroup
 from headrace.operations.dead_letters import DeadLetters
-from headrace.operations.letters import Selection
+from headrace.operations.selection import Selection
 from headrace.publisher.ledger import Ledger
 from tests.support.proxy import Proxy
 

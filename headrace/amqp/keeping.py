@@ -12,10 +12,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from headrace.amqp import frames, management
-from headrace.amqp.channel import Channel
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.declare import count
-from headrace.amqp.errors import RESOURCE_LOCKED, Closed
 from headrace.amqp.link import Link
 from headrace.amqp.moving import move
 from headrace.amqp.policies import governed
@@ -36,8 +34,8 @@ MOST_REFUSED = 256
 _MOST_TO_REORDER = 2000
 _MOST_BYTES_TO_REORDER = 64 * 2**20
 _CONFIRM_SECONDS = 15.0
-_TURN_SECONDS = 30.0
 _RETURN_SECONDS = 2.0
+_RETURNS_PER_SECOND = 5000
 _DEATH_RECORD = [name for name in names.BROKERS if "death" in name]
 
 
@@ -80,7 +78,6 @@ async def keeper_for(queue: str, link: Link, channel: ReceivingChannel, out: Lin
             f"{queue} was not read, since that could delete messages: {risk}. So each must be put back as a "
             f"copy, and publishing {why}. {error}"
         ) from None
-    await _wait_for_turn(link, queue)
     return copying
 
 
@@ -156,7 +153,7 @@ class Holding:
         self._expected += unseen
 
     async def wait_for_returns(self, link: Link) -> None:
-        deadline = time.monotonic() + _RETURN_SECONDS
+        deadline = time.monotonic() + _RETURN_SECONDS + self._expected / _RETURNS_PER_SECOND
         while time.monotonic() < deadline and (await count(link, self._queue) or (0, 0))[0] < self._expected:
             await asyncio.sleep(0.02)
 
@@ -285,25 +282,3 @@ def _with_its_record(message: RawMessage) -> bytes:
     copy = Properties(for_copy(message.properties, message.routing_key, {}))
     copy.headers |= {name: original[name] for name in _DEATH_RECORD if name in original}
     return copy.encode()
-
-
-class _Lock(Channel):
-    async def acquire(self, name: str) -> None:
-        """An exclusive queue is its connection's alone, and goes with it, also after a kill."""
-        arguments = {"x-queue-type": "classic"}
-        await self._call(lambda: self._inner.queue_declare(name, exclusive=True, arguments=dict(arguments)))
-
-
-async def _wait_for_turn(link: Link, queue: str) -> None:
-    """Two that copy at once lose nothing, but each sees some messages twice and misses others."""
-    deadline = time.monotonic() + _TURN_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            async with link.borrow(_Lock) as lock:
-                await lock.acquire(f"{queue}.reading")
-        except Closed as error:
-            if error.code == RESOURCE_LOCKED:
-                await asyncio.sleep(0.25)
-                continue
-        return  # also for a user who may not declare the lock
-    log.warning("Another command is reading %s, so this one may miss some messages.", queue)

@@ -4,11 +4,13 @@ from headrace.amqp.receiving import RawMessage
 from headrace.amqp.sender import Sender
 
 
-async def move(message: RawMessage, sender: Sender, route: bytes, properties: bytes) -> bool:
+async def move(
+    message: RawMessage, sender: Sender, route: bytes, properties: bytes, body: bytes | None = None
+) -> bool:
     """Publish a copy, wait for the broker to confirm it, and only then ack the original.
 
     A `PublishError` leaves the original held. False means that the copy is stored but the original
     had gone back to its queue by then, so that there are now two.
     """
-    await sender.publish(route, properties, message.body)
+    await sender.publish(route, properties, message.body if body is None else body)
     return message.channel.ack(message)

@@ -1,13 +1,10 @@
 """`headrace dlq`: dead letters."""
 
 import asyncio
-import base64
 import json
-import math
 import tempfile
 import threading
 from collections.abc import Callable
-from datetime import datetime
 from functools import wraps
 from pathlib import Path
 from textwrap import indent
@@ -15,18 +12,19 @@ from typing import Any
 
 import click
 
+from headrace.cli.dlq_reports import ProgressLine, as_json_group, as_text, brief_of, details_of, echo_groups
 from headrace.cli.interrupts import run_async
 from headrace.cli.options import DURATION, RATE, config_option, echo_json, json_option
 from headrace.cli.tables import echo_table
 from headrace.config import Config
-from headrace.config.fields import check_queue_name
-from headrace.core.errors import ConfigError, HeadraceError
+from headrace.core.errors import HeadraceError
 from headrace.core.text import printable, shorten
 from headrace.operations.dead_letters import DeadLetters
-from headrace.operations.letters import Letter, Selection
+from headrace.operations.export import export_letters, import_letters
+from headrace.operations.letters import Letter
+from headrace.operations.selection import Selection
 
 _Command = Callable[..., None]
-_SHOWN_BYTES = 4000
 _SPOOL_BYTES = 2**20
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="Only count what would be affected.")
@@ -38,9 +36,23 @@ def selects(default_limit: int | None) -> Callable[[_Command], _Command]:
     def decorate(function: _Command) -> _Command:
         @click.argument("queue")
         @click.option("--id", "ids", multiple=True, metavar="ID", help="This id, as listed. May be repeated.")
+        @click.option(
+            "--group",
+            "groups",
+            multiple=True,
+            metavar="ID",
+            help="This group of the summary. May be repeated.",
+        )
         @click.option("--reason", metavar="WORD", help="This reason, as listed.")
         @click.option("--routing-key", metavar="KEY", help="This original routing key.")
         @click.option("--match", "text", metavar="TEXT", help="This text in the body or the error.")
+        @click.option(
+            "--header",
+            "headers",
+            multiple=True,
+            metavar="NAME[=VALUE]",
+            help="This header, with this value. May be repeated.",
+        )
         @click.option("--since", type=DURATION, help="Died within this time, such as 2h.")
         @click.option("--older-than", type=DURATION, help="Died longer ago than this.")
         @click.option(
@@ -62,31 +74,55 @@ def selects(default_limit: int | None) -> Callable[[_Command], _Command]:
         def command(
             queue: str, limit: int | None, no_copies: bool, config_path: Path | None, **options: Any
         ) -> None:
-            config = Config.load(config_path)
-            if config.queue(queue).source == "postgres":
-                raise ConfigError(
-                    f'Queue {queue!r} has source = "postgres", so it has failed jobs and no dead letters. '
-                    "Use `headrace jobs list --state failed` and `headrace jobs retry`."
-                )
+            options["headers"] = tuple(map(_name_and_value, options["headers"]))
             selection = Selection(**{name: options.pop(name) for name in Selection.__dataclass_fields__})
-            if selection.text == "":
-                raise click.BadParameter("is empty, which every message would match.", param_hint="--match")
-            queue = check_queue_name(queue if queue in config.queues else queue.removesuffix(".dead"))
-            function(DeadLetters(config, queue, selection, limit, copies=not no_copies), **options)
+            config = Config.load(config_path)
+            letters = DeadLetters(
+                config, queue, selection, limit, copies=not no_copies, on_progress=ProgressLine().show
+            )
+            try:
+                function(letters, **options)
+            finally:
+                for note in letters.notes:
+                    click.echo(note, err=True)
 
         return command
 
     return decorate
 
 
+def _name_and_value(header: str) -> tuple[str, str | None]:
+    name, equals, value = header.partition("=")
+    return name, value if equals else None
+
+
 @click.group("dlq")
 def command() -> None:
-    """List, show, redrive or purge the dead letters of a work queue.
+    """Group, show, redrive, purge or export the dead letters of a work queue.
 
     \b
     Example:
-      headrace dlq redrive orders --match TimeoutError --rate 50/s
+      headrace dlq summary orders
     """
+
+
+@command.command("summary")
+@selects(default_limit=None)
+def summary(letters: DeadLetters, as_json: bool) -> None:
+    """Group dead letters by their error, ignoring its ids and numbers. They stay where they are.
+
+    \b
+    Example:
+      headrace dlq summary orders
+      headrace dlq redrive orders --group 5d41402a
+    """
+    found = run_async(letters.summarize())
+    if as_json:
+        groups = [as_json_group(group) for group in found.groups]
+        counts = {"total": letters.total, "matched": found.count, "ungrouped": len(found.ungrouped)}
+        echo_json(counts | {"groups": groups})
+    else:
+        echo_groups(found, letters.total)
 
 
 @command.command("list")
@@ -99,7 +135,7 @@ def list_(letters: DeadLetters, as_json: bool) -> None:
       headrace dlq list orders --since 2h
     """
     rows: list[dict[str, Any]] = []
-    run_async(letters.read(lambda letter: rows.append(_summary(letter))))
+    run_async(letters.read(lambda letter: rows.append(brief_of(letter))))
     if as_json:
         echo_json({"total": letters.total, "messages": rows})
         return
@@ -124,9 +160,9 @@ def show(letters: DeadLetters, as_json: bool) -> None:
         def write(letter: Letter) -> None:
             if as_json:
                 shown.write(",\n" if shown.tell() else "")
-                shown.write(indent(json.dumps(_details(letter), indent=2), "    "))
+                shown.write(indent(json.dumps(details_of(letter), indent=2), "    "))
             else:
-                shown.write(_as_text(letter))
+                shown.write(as_text(letter))
 
         if not run_async(letters.read(write)):
             raise HeadraceError(f"None of the {letters.total:,} dead letters matches.")
@@ -150,7 +186,12 @@ def redrive(letters: DeadLetters, rate: float | None, dry_run: bool, as_json: bo
     """
     if rate == 0:
         raise click.BadParameter("must be more than 0.", param_hint="--rate")
-    moved = run_async(letters.read(id) if dry_run else letters.redrive(rate))
+    try:
+        moved = run_async(letters.read(id) if dry_run else letters.redrive(rate))
+    except KeyboardInterrupt:
+        if not dry_run:
+            letters.notes.append(f"Stopped after {letters.progress.done:,}; the rest are still dead.")
+        raise
     _report("redriven", moved, letters, dry_run, as_json)
 
 
@@ -175,6 +216,38 @@ def purge(letters: DeadLetters, yes: bool, dry_run: bool, as_json: bool) -> None
     _report("purged", deleted, letters, dry_run, as_json)
 
 
+@command.command("export")
+@selects(default_limit=None)
+@click.argument("file", type=click.Path(path_type=Path))
+def export(letters: DeadLetters, file: Path, as_json: bool) -> None:
+    """Write dead letters to a new FILE, whole, with one JSON object a line. They stay where they are.
+
+    \b
+    Example:
+      headrace dlq export orders orders.jsonl
+    """
+    _report("exported", run_async(export_letters(letters, file)), letters, False, as_json)
+
+
+@command.command("import")
+@click.argument("queue")
+@click.argument("file", type=click.Path(path_type=Path))
+@config_option
+@json_option
+def import_(queue: str, file: Path, config_path: Path | None, as_json: bool) -> None:
+    """Add the letters of an exported FILE to a queue's dead letters, from where they can be redriven.
+
+    \b
+    Example:
+      headrace dlq import orders orders.jsonl
+    """
+    stored = run_async(import_letters(Config.load(config_path), queue, file, ProgressLine().count))
+    if as_json:
+        echo_json({"imported": stored})
+    else:
+        click.echo(f"{stored:,} dead letters imported. `headrace dlq redrive {printable(queue)}` runs them.")
+
+
 async def _ask(question: str) -> bool:
     """Heartbeats go on while the person thinks. Ctrl-C need not wait for a daemon thread."""
     loop = asyncio.get_running_loop()
@@ -196,46 +269,3 @@ def _report(done: str, count: int, letters: DeadLetters, dry_run: bool, as_json:
         echo_json({"total": letters.total, "matched": count, done: 0 if dry_run else count})
     else:
         click.echo(f"{count:,} of {letters.total:,} dead letters {'would be ' if dry_run else ''}{done}.")
-
-
-def _summary(letter: Letter) -> dict[str, Any]:
-    return {
-        "id": letter.id,
-        "failed_at": letter.failed_at and letter.failed_at.isoformat(timespec="seconds"),
-        "reason": letter.reason,
-        "error": letter.error,
-        "attempts": letter.attempts,
-        "routing_key": letter.routing_key,
-        "size": len(letter.message.body),
-    }
-
-
-def _details(letter: Letter) -> dict[str, Any]:
-    try:
-        encoding, body = "utf-8", letter.message.body.decode()
-    except UnicodeDecodeError:
-        encoding, body = "base64", base64.b64encode(letter.message.body).decode()
-    headers = _plain(dict(letter.message.headers))
-    return _summary(letter) | {"body_encoding": encoding, "headers": headers, "body": body}
-
-
-def _as_text(letter: Letter) -> str:
-    details = _details(letter)
-    body, headers = details.pop("body"), details.pop("headers")
-    fields = (*details.items(), *((f"header {name}", value) for name, value in headers.items()))
-    lines = [printable(f"{name}: {'-' if value is None else value}") for name, value in fields]
-    return "\n".join(
-        [*lines, "body:", indent(printable(shorten(body, _SHOWN_BYTES), keep_lines=True), "  "), "\n"]
-    )
-
-
-def _plain(value: object) -> object:
-    """A header value as JSON can hold it."""
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, datetime):
-        return value.isoformat()
-    finite = isinstance(value, float) and math.isfinite(value)
-    return value if finite or isinstance(value, str | int | None) else str(value)

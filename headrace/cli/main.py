@@ -27,7 +27,7 @@ COMMANDS = {
     "declare": "Declare every queue and binding, and exit.",
     "doctor": "Check a live broker against the config.",
     "status": "Count each queue's messages and consumers.",
-    "dlq": "List, show, redrive or purge dead letters.",
+    "dlq": "Group, show, redrive, purge or export dead letters.",
     "bus": "Check, compare and run event rules.",
     "jobs": "Enqueue, relay and inspect PostgreSQL jobs.",
 }

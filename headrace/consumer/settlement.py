@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from headrace.amqp import frames
 from headrace.amqp.confirming import HeadersTooLarge
@@ -38,6 +39,7 @@ from headrace.telemetry import metrics
 log = logging.getLogger("headrace")
 
 _ISOLATE_SECONDS = 5.0
+_TRACEBACK_BYTES = 4000
 _EXPIRES_AT = names.EXPIRES_AT.encode()
 
 
@@ -173,12 +175,15 @@ class Settlement:
         raw, message = delivery.raw, delivery.message
         if self._settings.dead_letter == "nack":
             return raw.channel.nack(raw, requeue=False)
-        if failure:
-            copy = _copy(delivery, {names.ATTEMPT: message.attempt} | _about(failure))
-        else:
-            copy = for_copy(raw.properties, None, {})
         route = frames.route(topology.dead_exchange(self._queue), message.routing_key)
-        return await self._copier.move(raw, route, copy, patience=math.inf)
+        move = partial(self._copier.move, raw, route, patience=math.inf)
+        if failure is None:
+            return await move(for_copy(raw.properties, None, {}))
+        record = {names.ATTEMPT: message.attempt} | _about(failure)
+        if failure.trace:
+            with suppress(HeadersTooLarge):  # the error may still fit without it
+                return await move(_copy(delivery, record | {names.TRACEBACK: _end_of(failure.trace)}))
+        return await move(_copy(delivery, record))
 
     async def _give_back(self, delivery: QueueDelivery, keep_place: bool) -> bool:
         """A requeue counts against the delivery limit, so only the first is one. After that, a fresh copy."""
@@ -212,6 +217,14 @@ def _copy(delivery: QueueDelivery, add: Mapping[str, object], expire_after: floa
     spent = (names.NOT_BEFORE, names.REDELIVERED, names.CRASHES) if names.ATTEMPT in add else ()
     routing_key = delivery.message.routing_key
     return for_copy(delivery.raw.properties, routing_key, add, drop=spent, expire_after=expire_after)
+
+
+def _end_of(trace: str) -> str:
+    encoded = trace.encode(errors="backslashreplace")
+    if len(encoded) <= _TRACEBACK_BYTES:
+        return encoded.decode()
+    end = encoded[4 - _TRACEBACK_BYTES :].decode(errors="ignore")
+    return "...\n" + (end.partition("\n")[2] or end)
 
 
 def _about(failure: Failure | None) -> dict[str, object]:

@@ -9,6 +9,7 @@ CRASHES = "x-headrace-crashes"  # on a suspect: the crashes that it was in since
 JOB = "x-headrace-job"  # marks the message of a job; `job_marks` has its form
 REASON = "x-headrace-reason"  # of the last failure that was copied
 ERROR = "x-headrace-error"
+TRACEBACK = "x-headrace-traceback"  # its end; only on a dead letter
 FAILED_AT = "x-headrace-failed-at"  # Unix milliseconds
 EXPIRES_AT = "x-headrace-expires-at"  # Unix milliseconds after which no attempt starts
 
@@ -21,7 +22,7 @@ DELIVERY_COUNT = "x-delivery-count"
 ACQUIRED_COUNT = "x-acquired-count"  # from RabbitMQ 4.3, where it alone counts a consumer timeout
 
 # The record of a message's attempts. It does not pass to a new or a redriven message.
-HISTORY = (ATTEMPT, NOT_BEFORE, REDELIVERED, CRASHES, REASON, ERROR, FAILED_AT)
+HISTORY = (ATTEMPT, NOT_BEFORE, REDELIVERED, CRASHES, REASON, ERROR, TRACEBACK, FAILED_AT)
 # The broker's record of one stored message. RabbitMQ 3.13 drops a copy with x-death as a cycle.
 BROKERS = (
     DELIVERY_COUNT,

@@ -8,12 +8,14 @@ from headrace.core.message import Message
 
 JITTER = 0.1
 
+Reason = Literal["rejected", "invalid", "error", "timeout", "crash", "retry", "expired"]
+
 
 @dataclass(frozen=True)
 class Failure:
     """Why an attempt failed, as plain data, and the exception if there was one."""
 
-    reason: Literal["rejected", "invalid", "error", "timeout", "crash", "retry", "expired"]
+    reason: Reason
     error: str
     trace: str = ""
     after: float | None = None

@@ -1,15 +1,46 @@
-"""What a dead letter says about itself, and choosing among them."""
+"""What a dead letter says about itself."""
 
+import base64
 import hashlib
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, Self, get_args
 
 from headrace.amqp.receiving import RawMessage, raw_of
 from headrace.core import headers as names
 from headrace.core.message import Message
+from headrace.core.outcomes import Reason
+from headrace.core.text import shorten
+from headrace.operations.error_patterns import pattern_of
+
+OUR_REASONS: tuple[str, ...] = get_args(Reason)
+BROKERS_REASONS = ("rejected", "delivery_limit", "expired", "maxlen")
+UNKNOWN = "unknown"
+KEY_BYTES = 8
 
 _LAST_MILLISECOND = 253_402_300_799_999  # of the year 9999
+_PREVIEW_BYTES = 200
+_LONGEST_ERROR = 1100
+# A read or a copy may add, drop or change these.
+_UNSTABLE = ("x-headrace-", "CC", "BCC", "timestamp_in_ms", "x-routed-by", *names.BROKERS)
+
+
+@dataclass(frozen=True, slots=True)
+class Brief:
+    """A letter without its headers and with only the start of its body, so that many can be kept."""
+
+    id: str
+    failed_at: datetime | None
+    reason: str
+    error: str | None
+    attempts: int
+    routing_key: str
+    size: int
+    group: str
+    key: str
+    preview: str
 
 
 @dataclass(frozen=True)
@@ -23,6 +54,8 @@ class Letter:
     failed_at: datetime | None
     routing_key: str
     message: Message
+    is_copied: bool
+    """Whether a worker stored it with its last failure. Otherwise the broker did, as after a nack."""
 
     @classmethod
     def read(cls, delivery: RawMessage) -> Self:
@@ -38,43 +71,76 @@ class Letter:
             failed_at = death["time"] if isinstance(death.get("time"), datetime) else None
         return cls(
             message.id or f"sha256:{hashlib.sha256(message.body).hexdigest()[:12]}",
-            str(reason or "unknown"),
+            shorten(str(reason or UNKNOWN), 100),
             None if error is None else str(error),
             message.attempt,
             failed_at,
             message.routing_key,
             message,
+            is_copied=not death and error is not None,
         )
 
+    @property
+    def size(self) -> int:
+        return len(self.message.body)
 
-@dataclass(frozen=True)
-class Selection:
-    """Every condition that is set must hold."""
+    @property
+    def traceback(self) -> str | None:
+        """The end of the last attempt's, if the letter was copied and its handler raised."""
+        text = self.message.headers.get(names.TRACEBACK)
+        return text if isinstance(text, str) else None
 
-    ids: tuple[str, ...] = ()
-    reason: str | None = None
-    routing_key: str | None = None
-    text: str | None = None
-    since: float | None = None
-    older_than: float | None = None
+    @cached_property
+    def pattern(self) -> str:
+        """The error without its ids and numbers."""
+        return pattern_of(self.error or "")
 
-    def matches(self, letter: Letter, now: datetime) -> bool:
-        age = (now - letter.failed_at).total_seconds() if letter.failed_at else None
-        return (
-            (not self.ids or letter.id in self.ids)
-            and self.reason in (None, letter.reason)
-            and self.routing_key in (None, letter.routing_key)
-            and (self.since is None or (age is not None and age <= self.since))
-            and (self.older_than is None or (age is not None and age > self.older_than))
-            and (
-                self.text is None
-                or self.text in (letter.error or "")
-                or self.text.encode(errors="surrogateescape") in letter.message.body
-            )
+    @property
+    def group(self) -> str:
+        """The same for all letters of one reason and pattern, on any day and machine."""
+        return hashlib.sha256(ascii((self.reason, self.pattern)).encode()).hexdigest()[:8]
+
+    @cached_property
+    def key(self) -> str:
+        """Finds this letter again by its content. An id may repeat, and a place in the queue may change."""
+        headers = sorted(item for item in self.message.headers.items() if not item[0].startswith(_UNSTABLE))
+        digest = hashlib.sha256(
+            ascii((self.id, self.failed_at, self.error, self.routing_key, headers)).encode()
         )
+        digest.update(self.message.body)
+        return digest.digest()[:KEY_BYTES].hex()
+
+    def brief(self) -> Brief:
+        body = self.message.body
+        preview = shorten(body[: _PREVIEW_BYTES + 1].decode(errors="replace"), _PREVIEW_BYTES)
+        error = self.error and shorten(self.error, _LONGEST_ERROR)
+        facts = self.id, self.failed_at, self.reason, error, self.attempts, self.routing_key
+        return Brief(*facts, self.size, self.group, self.key, preview)
+
+    def body_as_text(self) -> tuple[str, str]:
+        """The encoding, which is utf-8 or else base64, and the whole body in it."""
+        try:
+            return "utf-8", self.message.body.decode()
+        except UnicodeDecodeError:
+            return "base64", base64.b64encode(self.message.body).decode()
+
+    def plain_headers(self) -> dict[str, object]:
+        """The headers as JSON can hold them."""
+        return {name: _plain(value) for name, value in self.message.headers.items()}
 
 
 def _last_death(deaths: object) -> dict[str, Any]:
     """A trip through a delay queue is recorded as a death too, so the newest of the others comes first."""
     records = [death for death in deaths if isinstance(death, dict)] if isinstance(deaths, list) else []
     return min(records, key=lambda death: death.get("reason") == "expired", default={})
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, datetime):
+        return value.isoformat()
+    finite = isinstance(value, float) and math.isfinite(value)
+    return value if finite or isinstance(value, str | int | None) else str(value)

@@ -13,7 +13,7 @@ from headrace.amqp.properties import Properties
 from headrace.amqp.receiving import raw_of
 from headrace.amqp.sender import Sender
 from headrace.operations.dead_letters import DeadLetters
-from headrace.operations.letters import Selection
+from headrace.operations.selection import Selection
 from tests.support.running import counter, fill, has_ready, other_client, ready, running, take
 from tests.support.waiting import async_until
 

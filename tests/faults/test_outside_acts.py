@@ -14,7 +14,7 @@ from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.consumer import dead_queue, policy_watch
 from headrace.operations.dead_letters import DeadLetters
 from headrace.operations.doctor import examine
-from headrace.operations.letters import Selection
+from headrace.operations.selection import Selection
 from headrace.operations.status import statuses
 from tests.support.running import fill, has_ready, other_client, ready, running, take
 from tests.support.waiting import async_until

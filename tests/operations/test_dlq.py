@@ -6,7 +6,7 @@ import pytest
 
 from headrace import Message, Reject, Worker
 from headrace.operations.dead_letters import DeadLetters
-from headrace.operations.letters import Selection
+from headrace.operations.selection import Selection
 from tests.support.running import fill, has_ready, ready, running, take
 from tests.support.waiting import async_until
 

@@ -15,7 +15,7 @@ from headrace.amqp import keeping
 from headrace.config.topology import ENDLESS_DELIVERY_LIMIT
 from headrace.core.errors import HeadraceError
 from headrace.operations.dead_letters import DeadLetters
-from headrace.operations.letters import Selection
+from headrace.operations.selection import Selection
 from tests.support.running import fill, has_ready, other_client, ready, take
 from tests.support.waiting import async_until
 
