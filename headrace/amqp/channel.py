@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 CALL_TIMEOUT = 30.0
 CLOSE_TIMEOUT = 2.0
+LONGEST_EXCHANGE = 127  # pamqp refuses a longer name, although the broker would take it
 
 
 async def answer(call: Coroutine[Any, Any, T], closed: asyncio.Future[Closed], timeout: float) -> T:

@@ -6,7 +6,7 @@ shows whether it is granted, also where permissions come from LDAP or a token.
 
 from collections.abc import Awaitable, Callable, Iterable
 
-from headrace.amqp.channel import Channel
+from headrace.amqp.channel import LONGEST_EXCHANGE, Channel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, Closed
 from headrace.amqp.link import Link
 from headrace.config.permissions import DEFAULT_EXCHANGE, Need
@@ -36,7 +36,8 @@ async def lacking(link: Link, needs: Iterable[Need]) -> list[Need]:
     """Those that the user is refused. Of several on one name, only the first is asked about."""
     distinct: dict[tuple[str, str], Need] = {}
     for need in needs:
-        distinct.setdefault(need[:2], need)
+        if len(need.name) <= LONGEST_EXCHANGE:  # an unbind could not name it
+            distinct.setdefault(need[:2], need)
     readable = next((name for access, name in distinct if access == "read"), DEFAULT_EXCHANGE)
     return [need for need in distinct.values() if not await _is_granted(link, need, readable)]
 

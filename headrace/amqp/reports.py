@@ -9,11 +9,12 @@ reader has gone, and the worker then declares the exchange again.
 
 import asyncio
 import uuid
+import zlib
 from collections.abc import Callable
 from typing import NoReturn
 
 from headrace.amqp import frames
-from headrace.amqp.channel import Channel
+from headrace.amqp.channel import LONGEST_EXCHANGE, Channel
 from headrace.amqp.confirming import ConfirmingChannel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, Closed
 from headrace.amqp.link import Link
@@ -24,16 +25,20 @@ from headrace.core.errors import PublishError, PublishReturned
 from headrace.telemetry.reports import FRESH_SECONDS, ReportsRefused
 
 _CALL_SECONDS = 4.0  # a worker that starts declares the idle exchange, so a reader deletes it again and again
+_LONGEST_QUEUE = LONGEST_EXCHANGE - len(".reports.idle")
 _PREFETCH = 100
 _MOST_QUEUED = 2000
 
 
 def reports_exchange(queue: str) -> str:
+    """A queue's name that leaves no room for the suffix is cut, and ends in a hash."""
+    if len(queue) > _LONGEST_QUEUE:
+        queue = f"{queue[: _LONGEST_QUEUE - 9]}.{zlib.crc32(queue.encode()):08x}"
     return f"{queue}.reports"
 
 
 def idle_exchange(queue: str) -> str:
-    return f"{queue}.reports.idle"
+    return f"{reports_exchange(queue)}.idle"
 
 
 class ReportSender:
@@ -65,7 +70,7 @@ class ReportSender:
             if error.code != ACCESS_REFUSED:
                 raise
             raise ReportsRefused(
-                f"{error}. Reports need configure and write permission on {self._queue}.reports*"
+                f"{error}. Reports need configure and write permission on {reports_exchange(self._queue)}*"
             ) from None
 
     async def _is_called(self) -> bool:
@@ -113,5 +118,5 @@ async def receive_reports(
         if error.code != ACCESS_REFUSED:
             raise
         raise ReportsRefused(
-            f"{error}. Reading reports needs configure, write and read permission on {queue}.reports*"
+            f"{error}. Reading reports needs configure, write and read permission on {exchange}*"
         ) from None

@@ -15,8 +15,9 @@ from headrace.local.process import Process
 
 
 class ControlPlane:
-    def __init__(self, folder):
+    def __init__(self, folder, sync_seconds=1):
         self.folder = folder
+        self._sync_seconds = sync_seconds
         self.bin = conda.install("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd") / "bin"
         self.ca = trustme.CA()
         self.port = free_port()
@@ -48,7 +49,7 @@ class ControlPlane:
                 stack,
                 "kube-controller-manager --kubeconfig=kubeconfig --leader-elect=false --secure-port=0",
                 "--controllers=horizontalpodautoscaling,deployment,replicaset,serviceaccount",
-                "--horizontal-pod-autoscaler-sync-period=1s",
+                f"--horizontal-pod-autoscaler-sync-period={self._sync_seconds}s",
             )
             yield self
 

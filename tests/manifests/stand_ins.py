@@ -3,17 +3,18 @@
 import base64
 import json
 import os
+import random
 import ssl
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote_plus, urlsplit
 
 from headrace.local import http
 from headrace.local.ports import HOST
-from headrace.local.workers import WorkerGroup
+from headrace.local.workers import WorkerGroup, WorkerProcess
 from tests.manifests.helpers import container
 
 METRICS_API = "external.metrics.k8s.io/v1beta1"
@@ -24,8 +25,8 @@ def hpa_for(scaled_object):
     spec = scaled_object["spec"]
     metrics = [
         {
-            "metric": {"name": f"s{index}-rabbitmq"},
-            "target": {"type": trigger["metricType"], "averageValue": trigger["metadata"]["value"]},
+            "metric": {"name": f"s{index}-{trigger['type']}"},
+            "target": {"type": trigger["metricType"], "averageValue": _target(trigger)},
         }
         for index, trigger in enumerate(spec["triggers"])
     ]
@@ -43,13 +44,19 @@ def hpa_for(scaled_object):
     }
 
 
+def _target(trigger):
+    return trigger["metadata"]["targetValue" if trigger["type"] == "metrics-api" else "value"]
+
+
 class Namespace:
-    """One generated Deployment and what goes with it."""
+    """One generated ScaledObject, its Deployment and what goes with them."""
 
     def __init__(self, cluster, name):
         self.cluster = cluster
         self.name = name
-        (self.deployment,) = self.get("apis/apps/v1", "deployments")["items"]
+        (self.scaled_object,) = self.get("apis/keda.sh/v1alpha1", "scaledobjects")["items"]
+        target = self.scaled_object["spec"]["scaleTargetRef"]["name"]
+        self.deployment = self.get("apis/apps/v1", f"deployments/{target}")
         self._scale = (
             f"/apis/apps/v1/namespaces/{name}/deployments/{self.deployment['metadata']['name']}/scale"
         )
@@ -71,15 +78,25 @@ class Namespace:
 
 
 class Keda:
-    """Serves a ScaledObject's triggers to the HPA, and takes the steps to and from zero."""
+    """Serves a ScaledObject's triggers to the HPA, with its fallback, and takes the steps to and from zero.
 
-    def __init__(self, namespace, cooldown=None):
+    `services` stands in for the cluster's DNS: it gives the processes behind each host and port.
+    """
+
+    def __init__(self, namespace, cooldown=None, services=None):
+        self.services = services or {}
         self._namespace = namespace
-        (self._object,) = namespace.get("apis/keda.sh/v1alpha1", "scaledobjects")["items"]
+        self._object = namespace.scaled_object
         self._spec = self._object["spec"]
+        self._triggers = self._spec["triggers"]
         self._cooldown = cooldown or self._spec.get("cooldownPeriod")
-        self._active_at = time.monotonic()
-        self._hosts = [self._host(trigger) for trigger in self._spec["triggers"]]
+        self._active_at = self._next_poll = time.monotonic()
+        self._hosts = ["authenticationRef" in trigger and self._host(trigger) for trigger in self._triggers]
+        self._failures = [0] * len(self._triggers)
+
+    @property
+    def is_in_fallback(self):
+        return max(self._failures) > self._spec["fallback"]["failureThreshold"]
 
     @contextmanager
     def serving(self):
@@ -88,7 +105,7 @@ class Keda:
         cluster.ca.issue_cert("metrics.default.svc").configure_cert(tls)
         with ThreadingHTTPServer((HOST, 0), _Metrics) as server:
             server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
-            server.read = self.read
+            server.read = self.metric
             threading.Thread(target=server.serve_forever, daemon=True).start()
             try:
                 for manifest in _registration(server.server_port, cluster.ca):
@@ -101,19 +118,44 @@ class Keda:
                 cluster.kubectl("delete", "apiservice", "v1beta1.external.metrics.k8s.io")
 
     def poll(self):
+        """Call it often. It acts once in each `pollingInterval`."""
+        if time.monotonic() < self._next_poll:
+            return
+        self._next_poll = time.monotonic() + self._spec.get("pollingInterval", 30)
+        values = [self.read(index) for index in range(len(self._triggers))]
         if self._spec["minReplicaCount"]:
             return
-        values = [self.read(index) for index in range(len(self._hosts))]
         if any(values) or None in values:
             self._active_at = time.monotonic()
-            if any(values) and not self._namespace.replicas:
+            if (any(values) or self.is_in_fallback) and not self._namespace.replicas:
                 self._namespace.scale(1)
         elif time.monotonic() - self._active_at > self._cooldown and self._namespace.replicas:
             self._namespace.scale(0)
 
+    def metric(self, index):
+        """What the HPA is told. In fallback that is made up, so that it arrives at the fallback's pods."""
+        value, fallback = self.read(index), self._spec["fallback"]
+        if value is not None or self._failures[index] <= fallback["failureThreshold"]:
+            return value
+        assert fallback["behavior"] == "currentReplicasIfHigher"
+        return float(_target(self._triggers[index])) * max(fallback["replicas"], self._namespace.replicas)
+
     def read(self, index):
-        """One trigger's value, by the request that KEDA sends. None if that fails."""
-        metadata, host = self._spec["triggers"][index]["metadata"], self._hosts[index]
+        """One trigger's value, by the request that KEDA sends. None if that fails, which is counted."""
+        is_scaler = self._triggers[index]["type"] == "metrics-api"
+        value = self._read_scaler(index) if is_scaler else self._read_queue(index)
+        self._failures[index] = self._failures[index] + 1 if value is None else 0
+        return value
+
+    def _read_scaler(self, index):
+        metadata = self._triggers[index]["metadata"]
+        url = urlsplit(metadata["url"])
+        ready = [process for process in self.services[url.netloc] if process.is_ready()]
+        status, text = random.choice(ready).get(url.path) if ready else (0, "")
+        return json.loads(text)[metadata["valueLocation"]] if status == 200 else None
+
+    def _read_queue(self, index):
+        metadata, host = self._triggers[index]["metadata"], self._hosts[index]
         assert (metadata["protocol"], host.hostname) == ("http", HOST)
         vhost, name = quote_plus(metadata["vhostName"]), quote_plus(metadata["queueName"])
         by_pattern = metadata.get("useRegex") == "true"
@@ -148,7 +190,10 @@ class _Metrics(BaseHTTPRequestHandler):
         name = path.rpartition("/")[2]
         if path == f"/apis/{METRICS_API}":
             self._reply({"kind": "APIResourceList", "groupVersion": METRICS_API, "resources": []})
-        elif name.endswith("-rabbitmq") and (value := self.server.read(int(name[1]))) is not None:
+        elif (
+            name.endswith(("-rabbitmq", "-metrics-api"))
+            and (value := self.server.read(int(name[1]))) is not None
+        ):
             now = datetime.now(UTC).isoformat(timespec="seconds")
             item = {"metricName": name, "timestamp": now, "value": f"{round(value * 1000)}m"}
             self._reply({"kind": "ExternalMetricValueList", "apiVersion": METRICS_API, "items": [item]})
@@ -190,11 +235,32 @@ def _registration(port, ca):
 
 def pods(namespace, root, image_env):
     """A fleet with the pod's own arguments, environment and ConfigMap, mounted under `root`."""
-    worker = container(namespace.deployment)
-    volumes = {
-        volume["name"]: volume for volume in namespace.deployment["spec"]["template"]["spec"]["volumes"]
-    }
-    for mount in worker["volumeMounts"]:
+    worker, env = container(namespace.deployment), _mount(namespace, namespace.deployment, root)
+    assert [*worker["command"], worker["args"][0]] == ["headrace", "run"]
+    return WorkerGroup(*worker["args"][1:], env=os.environ | image_env | env, cwd=root)
+
+
+@contextmanager
+def scalers(namespace, root):
+    """Runs the replicas behind the scaler's Service, if there is one, and yields them by host and port."""
+    services = {}
+    with ExitStack() as stack:
+        for service in namespace.get("api/v1", "services")["items"]:
+            name, port = service["metadata"]["name"], service["spec"]["ports"][0]["port"]
+            deployment = namespace.get("apis/apps/v1", f"deployments/{name}")
+            env = os.environ | _mount(namespace, deployment, root)
+            processes = services[f"{name}.{namespace.name}.svc:{port}"] = []
+            for number in range(deployment["spec"]["replicas"]):
+                log = root / f"{number}.log"
+                processes.append(WorkerProcess(container(deployment)["args"], log=log, env=env, cwd=root))
+                stack.callback(processes[-1].close)
+        yield services
+
+
+def _mount(namespace, deployment, root):
+    """Writes the pod's ConfigMap under `root`, and returns its environment."""
+    volumes = {volume["name"]: volume for volume in deployment["spec"]["template"]["spec"]["volumes"]}
+    for mount in container(deployment)["volumeMounts"]:
         if config_map := volumes[mount["name"]].get("configMap"):
             folder = root / mount["mountPath"].lstrip("/")
             folder.mkdir(parents=True)
@@ -202,8 +268,7 @@ def pods(namespace, root, image_env):
                 (folder / file).write_text(text)
     env = {
         each["name"]: each.get("value") or namespace.secret(each["valueFrom"]["secretKeyRef"])
-        for each in worker["env"]
+        for each in container(deployment)["env"]
     }
     env |= {"HEADRACE_CONFIG": f"{root}{env['HEADRACE_CONFIG']}", "HEADRACE_METRICS__HOST": HOST}
-    assert [*worker["command"], worker["args"][0]] == ["headrace", "run"]
-    return WorkerGroup(*worker["args"][1:], env=os.environ | image_env | env, cwd=root)
+    return env

@@ -1,17 +1,10 @@
 """The generated objects, on a real API server with the real HPA controller."""
 
-import asyncio
 import json
-import signal
-import time
-from contextlib import contextmanager
 
 import pytest
 
-from headrace import Publisher
-from headrace.local import synthetic
-from headrace.publisher.ledger import Ledger
-from tests.manifests.control_plane import ControlPlane
+from tests.manifests.closed_loop import closed_loop, running_cluster
 from tests.manifests.helpers import (
     AWKWARD_NAMES,
     BUS,
@@ -23,27 +16,16 @@ from tests.manifests.helpers import (
     load,
     objects,
     only,
-    schemas,
     tool,
 )
-from tests.manifests.stand_ins import Keda, Namespace, hpa_for, pods
-from tests.support.waiting import until
+from tests.manifests.stand_ins import hpa_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-def established(definitions):
-    conditions = [item.get("status", {}).get("conditions") or [] for item in json.loads(definitions)["items"]]
-    return all(any((c["type"], c["status"]) == ("Established", "True") for c in each) for each in conditions)
-
-
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    definitions = [f"--filename={path}" for path in schemas().absolute().glob("*.yaml")]
-    with ControlPlane(tmp_path_factory.mktemp("cluster")).running() as plane:
-        plane.kubectl("create", "--warnings-as-errors=false", *definitions)
-        # Not `kubectl wait`, which fails on a definition that has no conditions yet.
-        until(lambda: established(plane.kubectl("get", "crd", "-o=json")), timeout=120)
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as plane:
         yield plane
 
 
@@ -135,67 +117,6 @@ def test_helm_installs_upgrades_and_rolls_back_the_chart_and_leaves_the_replicas
     assert helm("rollback", "shop") == ([4, 2], 1)
     assert helm("uninstall", "shop") == ([], 0)
     assert "headrace-rabbitmq" in cluster.kubectl("get", "rabbitmqclusters", "-n", namespace)
-
-
-class Loop:
-    def __init__(self, vhost, namespace, keda, fleet, ledger):
-        self.vhost, self.namespace, self.keda, self.fleet, self.ledger = vhost, namespace, keda, fleet, ledger
-        self.history = []
-
-    def until(self, condition):
-        """Keeps KEDA polling and the processes following the replica count."""
-
-        def step():
-            self.keda.poll()
-            self.history.append(self.namespace.replicas)
-            self.fleet.scale(self.history[-1])
-            self.ledger.read_journals()
-            time.sleep(0.2)
-            return condition()
-
-        until(step, timeout=180)
-
-    def until_no_process_runs(self):
-        self.until(lambda: not any(worker.running for worker in self.fleet.started))
-
-    def publish(self, queue, numbers, **job):
-        async def send():
-            async with Publisher(self.vhost.config()) as publisher:
-                bodies = ({"id": number, "sent_at": time.time(), **job} for number in numbers)
-                await asyncio.gather(*(publisher.publish(queue, body) for body in bodies))
-
-        asyncio.run(send())
-        self.ledger.confirmed.update(numbers)
-
-    def assert_all_handled_once(self):
-        self.fleet.stop()
-        # One that is stopped while Python starts has no signal handler yet, and holds nothing.
-        assert {worker.returncode for worker in self.fleet.started} - {-signal.SIGTERM} == {0}
-        balance = self.ledger.balance(dead=[], queued=[])
-        assert (balance.handled, balance.lost, balance.duplicates) == (balance.sent, 0, 0)
-
-
-@contextmanager
-def closed_loop(cluster, vhost, folder, queue, settings, cooldown=None):
-    toml = f'[broker]\nurl = "{vhost.url}"\n[queues."{queue}"]\n{settings}'
-    name = cluster.restricted_namespace(vhost.name)
-    urls = {"broker-url": vhost.url, "management-url": vhost.management_url.replace("//", "//guest:guest@")}
-    cluster.apply(
-        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "headrace"}, "stringData": urls},
-        "-n",
-        name,
-    )
-    cluster.kubectl("apply", "-k", generate(folder, toml, "--app", synthetic.TARGET, "--namespace", name))
-    namespace = Namespace(cluster, name)
-    with (
-        pods(namespace, folder / "pod", synthetic.variables(queue, folder)) as fleet,
-        Keda(namespace, cooldown).serving() as keda,
-    ):
-        fleet.scale(namespace.replicas)
-        fleet.wait_ready()
-        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
-            assert fleet.workers[0].get(container(namespace.deployment)[probe]["httpGet"]["path"])[0] == 200
-        yield Loop(vhost, namespace, keda, fleet, Ledger(folder))
 
 
 def test_a_burst_raises_the_replicas_which_drain_it_and_fall_again(cluster, vhost, tmp_path):

@@ -90,6 +90,16 @@ async def test_a_report_is_bounded_and_a_draining_worker_says_so(vhost):
     assert len((await releasing).oldest) == MOST_LISTED
 
 
+async def test_a_queue_with_a_very_long_name_is_reported_on(vhost):
+    queue, worker = "q" * 120, Worker()
+    worker.handler(queue)(lambda: None)
+    async with (
+        watch_reports(vhost.config(), [queue]) as fleets,
+        running(worker, vhost.config(queues={queue: MEASURED})),
+    ):
+        assert await heard(fleets[queue])
+
+
 @pytest.mark.parametrize("settings", [{}, MEASURED])
 async def test_a_worker_that_may_not_report_works_as_before(vhost, make_user, caplog, settings):
     caplog.set_level(logging.INFO, "headrace")
