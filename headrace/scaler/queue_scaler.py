@@ -4,6 +4,8 @@ import asyncio
 import logging
 import math
 import time
+from dataclasses import replace
+from statistics import median_low
 from typing import NamedTuple
 
 from headrace.capacity.rule import Answer, Rule
@@ -27,13 +29,19 @@ class _Reading(NamedTuple):
 
 
 class QueueScaler:
-    """`run` takes a sample every second. `answer` and `is_ready` may be asked from any thread."""
+    """`run` takes a sample every second. `answer` and `is_ready` may be asked from any thread.
 
-    def __init__(self, queue: str, settings: RuleSettings, depth: DepthReader, fleet: FleetReports) -> None:
+    `batch_size` is the one that `settings` were derived with.
+    """
+
+    def __init__(
+        self, queue: str, settings: RuleSettings, depth: DepthReader, fleet: FleetReports, batch_size: int = 1
+    ) -> None:
         self.queue = queue
         self.fleet = fleet
         self.reporting = self.silent = 0  # workers, at the last sample
         self._rule = Rule(settings)
+        self._batch_size = batch_size
         self._depth = depth
         self._told: Answer | None = None
         self._telling = Throttle(SYNC_SECONDS)
@@ -72,12 +80,22 @@ class QueueScaler:
         fleet, now = self.fleet, time.monotonic()
         reports = [report for report in fleet.reports() if not report.stopping]
         loads, paused = [report.load for report in reports], sum(report.paused for report in reports)
+        if reports:
+            self._follow_batch_size(median_low(report.batch_size for report in reports))
         self._rule.observe(Sample.of(now, depth.waiting, depth.workers, loads, paused))
         self.reporting, self.silent = len(reports), max(0, depth.workers - len(reports))
         answer = self._rule.answer(now)
         if fleet.problem:
             return answer._replace(reason=f"{answer.reason} Reports cannot be read: {fleet.problem}")
         return answer
+
+    def _follow_batch_size(self, size: int) -> None:
+        """Rate limits count calls, and a batch's size may be only in the workers' code."""
+        if size != self._batch_size:
+            settings, factor = self._rule.settings, size / self._batch_size
+            own, shared = settings.rate_limit * factor, settings.fleet_rate_limit * factor
+            self._rule = Rule(replace(settings, rate_limit=own, fleet_rate_limit=shared))
+            self._batch_size = size
 
     def _keep(self, answer: Answer, *, is_ready: bool) -> None:
         self._last = _Reading(answer, time.monotonic(), is_ready)

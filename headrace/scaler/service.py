@@ -31,19 +31,19 @@ class Scaler:
         if not config.metrics.enabled:
             raise ConfigError("metrics.enabled is false, but the scaler answers on that port. Remove it.")
         self._config = config
-        self._rules = _rules(config, queues)
+        self._planned = _measured(config, queues)
         self._scalers: dict[str, QueueScaler] = {}
         self._watchdog = Watchdog(())
 
     async def run(self) -> None:
         async with AsyncExitStack() as stack:
             stack.enter_context(self._watchdog.watching())
-            fleets = await stack.enter_async_context(watch_reports(self._config, self._rules))
+            fleets = await stack.enter_async_context(watch_reports(self._config, self._planned))
             link = await stack.enter_async_context(Link(self._config.broker, "scaler"))
             depths = {queue: self._depth_of(fleet, link, stack) for queue, fleet in fleets.items()}
             background = await stack.enter_async_context(Background())
-            for queue, rule in self._rules.items():
-                self._scalers[queue] = QueueScaler(queue, rule, depths[queue], fleets[queue])
+            for queue, (rule, batch_size) in self._planned.items():
+                self._scalers[queue] = QueueScaler(queue, rule, depths[queue], fleets[queue], batch_size)
                 background.start(f"{queue}: sampling", self._scalers[queue].run)
             REGISTRY.register(collector := ScalerMetrics(self._scalers.values()))
             stack.callback(REGISTRY.unregister, collector)
@@ -84,9 +84,10 @@ class Scaler:
         }
 
 
-def _rules(config: Config, queues: Sequence[str]) -> dict[str, RuleSettings]:
+def _measured(config: Config, queues: Sequence[str]) -> dict[str, tuple[RuleSettings, int]]:
+    """Each queue's rule, and the batch size behind it."""
     fleets = plan_fleets(config, queues)
-    rules = {fleet.queue: fleet.scaling.rule for fleet in fleets if fleet.scaling.rule}
+    rules = {each.queue: (each.scaling.rule, each.sizing.batch_size) for each in fleets if each.scaling.rule}
     fixed = [fleet.queue for fleet in fleets if fleet.queue not in rules]
     if fixed and (queues or not rules):
         raise ConfigError(

@@ -15,6 +15,7 @@ FRESH_SECONDS = 3 * REPORT_SECONDS
 
 _Amount = Annotated[float, Field(ge=0, le=MOST_OF_ANYTHING, allow_inf_nan=False)]
 _Count = Annotated[int, Field(ge=0, le=MOST_OF_ANYTHING)]
+_Size = Annotated[int, Field(ge=1, le=MOST_OF_ANYTHING)]
 _Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 
 
@@ -42,7 +43,9 @@ class Report(_Model):
     """The host's name, which in Kubernetes is the pod's, and the process id."""
     instance: _Text
     """Tells apart workers of the same name."""
-    slots: Annotated[int, Field(ge=1, le=MOST_OF_ANYTHING)]
+    slots: _Size
+    batch_size: _Size = 1
+    """The messages that one call of the handler can take. All other counts are in messages."""
     calls_per_second: _Amount
     work_per_second: _Amount
     running: _Count

@@ -108,6 +108,7 @@ class Reporter:
             worker=self._worker,
             instance=self._instance,
             slots=activity.slots,
+            batch_size=activity.slots // scheduler.concurrency,
             calls_per_second=rate,
             work_per_second=rate * new.work / max(1, new.calls),
             running=len(running),

@@ -74,6 +74,20 @@ async def test_a_report_gives_the_handlers_time_with_failed_calls_counted(vhost)
     assert not vhost.api("exchanges/{vhost}/q.reports.idle")
 
 
+async def test_a_batch_is_reported_in_messages(vhost):
+    config, worker = vhost.config(queues={"q": MEASURED | {"concurrency": 2}}), Worker()
+
+    @worker.batch("q", size=50, wait="10s")
+    async def insert(rows: list[int]):
+        await asyncio.sleep(0.1)
+
+    await fill(config, "q", range(3000))
+    async with watch_reports(config, ["q"]) as fleets, running(worker, config):
+        found = await heard(fleets["q"], lambda report: report.calls_per_second and report.running)
+    assert (found.slots, found.batch_size, found.running % 50) == (100, 50, 0)
+    assert found.work_per_second / found.calls_per_second >= 0.099
+
+
 async def test_a_report_is_bounded_and_a_draining_worker_says_so(vhost):
     release = asyncio.Event()
     config = vhost.config(queues={"q": MEASURED | {"concurrency": 150, "prefetch": 150}})

@@ -104,6 +104,13 @@ async def test_a_fleet_rate_limit_caps_the_answer(monkeypatch):
     assert math.ceil(answer.replicas) == 2 and "fleet_rate_limit" in answer.reason
 
 
+async def test_a_rate_limit_counts_whole_batches_whose_size_only_the_workers_know(monkeypatch):
+    world = World(monkeypatch, rate_limit="10/s")
+    world.consumers = 4
+    answer = await world.run(60, 4, slots=1000, batch_size=500, **busy(2000, 0.1))
+    assert answer.replicas == pytest.approx(8000 / 5000 / 0.95, abs=0.01)
+
+
 async def test_workers_that_fall_silent_or_send_nonsense_are_not_removed(world):
     world.consumers = 8
     assert (await world.run(60, 8, **busy(10, 0.1))).replicas < 1
