@@ -82,12 +82,12 @@ async def test_calls_of_minutes_count_before_any_has_ended(world):
     assert answer.handler_seconds > 100 and 6 <= answer.replicas <= 7
 
 
-@pytest.mark.parametrize("seconds_later", range(1, 16))
-async def test_one_batch_asks_for_the_same_whenever_the_autoscaler_looks(world, seconds_later):
+async def test_one_batch_is_a_backlog_and_never_a_rate_whenever_the_autoscaler_looks(world):
     world.consumers = 1
     await world.run(60, 1)
     world.waiting = 9000
-    assert 1 <= (await world.run(seconds_later, 1, growth=-200, **busy(200, 0.1))).replicas <= 2
+    answers = [await world.run(1, 1, growth=-200, **busy(200, 0.1)) for _ in range(14)]
+    assert {math.ceil(answer.replicas) for answer in answers} == {3}
 
 
 async def test_a_paused_fleet_is_not_grown_also_by_a_scaler_that_has_just_started(world):
