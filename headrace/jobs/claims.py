@@ -4,6 +4,7 @@ A claim is a lease, like the one that a job's message leads to. It leaves the re
 ignores them, which is why a queue's source can change either way while it has jobs.
 """
 
+import math
 from datetime import timedelta
 from typing import Final, NamedTuple
 from uuid import UUID
@@ -114,9 +115,9 @@ class Claims:
     async def begin_alone(self, job: Claimed) -> None:
         await self._database.by_index(_BEGIN_ALONE, id=job.id, token=job.lease, crashes=job.crashes)
 
-    async def next_due(self, since: float) -> float | None:
+    async def next_due(self, since: float) -> float:
         """The seconds until the next job falls due; below 0 if one did in the last `since` seconds."""
         [(seconds,)] = await self._database.by_index(
             _NEXT_DUE, since=timedelta(seconds=since), **self._constants
         )
-        return None if seconds is None else float(seconds)
+        return math.inf if seconds is None else float(seconds)

@@ -39,6 +39,10 @@ class DatabaseRefused(DatabaseError, ConfigError):
     """The login, the database or its schema is wrong."""
 
 
+class NotPermitted(DatabaseRefused):
+    """The login lacks a privilege that one statement needs."""
+
+
 class Database:
     """One connection, made on demand and used by one task at a time. Callers decide when to try again."""
 
@@ -89,14 +93,16 @@ class Database:
     async def connection(self) -> AsyncIterator[psycopg.AsyncConnection[Row]]:
         """The connection, for a block that takes no longer than the timeout."""
         async with self._lock:
+            was_open = self.is_open
             try:
                 with _explained():
                     connection = self._connection or await self._connect()
                     with _deadline(connection, self._timeout):
                         yield connection
-            except BaseException:
-                self.failures += 1
-                await self.close()
+            except BaseException as error:
+                if not (was_open and isinstance(error, NotPermitted)):  # which says nothing of the others
+                    self.failures += 1
+                    await self.close()
                 raise
 
     async def _connect(self) -> psycopg.AsyncConnection[Row]:
@@ -168,6 +174,9 @@ def _explained() -> Iterator[None]:
     except psycopg.Error as error:
         said = (error.diag.message_primary or str(error)).partition("\n")[0].rstrip(".")
         said = " ".join(said.removeprefix("connection failed: ").split())
+        if isinstance(error, psycopg.errors.InsufficientPrivilege):
+            advice = "Grant SELECT, INSERT, UPDATE and DELETE on all tables in the schema headrace_jobs"
+            raise NotPermitted(f"PostgreSQL: {said}. {advice}.") from None
         if error.sqlstate or not isinstance(error, psycopg.OperationalError | psycopg.ProgrammingError):
             raise DatabaseError(f"PostgreSQL: {said}.") from None
         kind = DatabaseRefused if _REFUSED.search(said) else DatabaseError

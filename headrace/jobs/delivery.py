@@ -23,11 +23,14 @@ class JobEnvelope:
     redelivered: bool
     id: str
     own_headers: str | None
+    priority: int
     due_at: float
 
     def field(self, name: str) -> str | None:
         if name == "message_id":
             return self.id
+        if name == "priority":
+            return str(self.priority) if self.priority else None
         return "application/json" if name == "content_type" else None
 
     def header(self, name: str) -> object:
@@ -58,7 +61,9 @@ class JobDelivery(Delivery):
         on_settled: Callable[["JobDelivery", Settled], object],
     ) -> None:
         body, is_redelivered = claimed.payload.encode(), claimed.crashes > 0
-        envelope = JobEnvelope(body, queue, is_redelivered, str(claimed.id), claimed.headers, claimed.due_at)
+        envelope = JobEnvelope(
+            body, queue, is_redelivered, str(claimed.id), claimed.headers, claimed.priority, claimed.due_at
+        )
         self.message = Message(envelope, claimed.attempt)
         self.job = recorder.hold(claimed.id, claimed.lease, claimed.has_parents)
         attach_job(self.message, self.job)

@@ -20,6 +20,7 @@ LOST = Counter("headrace_jobs_lost", "Jobs whose message vanished before a worke
 _LEAST_PAUSE = 5.0
 _PAUSE_PER_SECOND_SPENT = 50  # counting takes at most 2% of a connection, however many rows there are
 
+_BEGIN: Final = "INSERT INTO headrace_jobs.census DEFAULT VALUES ON CONFLICT DO NOTHING"
 # Whoever finds the count stale makes a new one, and everyone reads it.
 _COUNT: Final = f"""
     WITH counted AS (
@@ -59,11 +60,12 @@ class Census(Collector):
     async def refresh(self) -> float:
         """Returns the seconds until it should run again."""
         try:
-            [(counts,)] = await self._database.query(_COUNT, pause=timedelta(seconds=_LEAST_PAUSE))
+            while not (found := await self._database.query(_COUNT, pause=timedelta(seconds=_LEAST_PAUSE))):
+                await self._database.query(_BEGIN)
         except DatabaseError:
             self._rows = None
             raise
-        rows = from_json(counts)
+        rows = from_json(found[0][0])
         self._queues = self._queues | {row[0] for row in rows}  # a new set, as a scrape may be reading it
         self._rows = rows
         for queue in self._queues:

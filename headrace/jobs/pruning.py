@@ -6,17 +6,20 @@ from typing import Final
 from headrace.config.jobs import JobsConfig
 from headrace.jobs.database import Database
 
+_LOCK: Final = int.from_bytes(b"hrpruner")
 _ROWS = 5000
 _LONGEST_PAUSE = 60.0
 
 # A job stays while a child of it may still run: the child needs its result, or needs it to be retried.
-_JOBS: Final = """
+# One process prunes at a time, since two could deadlock on the links between their batches.
+_JOBS: Final = f"""
     WITH old AS MATERIALIZED (
         SELECT id FROM headrace_jobs.jobs
         WHERE outcome = %(outcome)s AND finished_at < now() - %(keep)s AND NOT has_place AND (
             SELECT true FROM headrace_jobs.dependencies
             WHERE parent = jobs.id AND 'completed' IS DISTINCT FROM (
                 SELECT outcome FROM headrace_jobs.jobs other WHERE other.id = child) LIMIT 1) IS NULL
+            AND (SELECT pg_try_advisory_xact_lock({_LOCK}))
         ORDER BY finished_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
     ), unlinked AS (
         DELETE FROM headrace_jobs.dependencies WHERE parent = ANY (ARRAY(SELECT id FROM old))

@@ -54,7 +54,7 @@ class PostgresSource:
         self._held: set[JobDelivery] = set()
         self._probe_at: float | None = None
         self._woken = asyncio.Event()
-        self._claiming = asyncio.Lock()  # `stop` takes it, so that it cancels no claim halfway
+        self._claiming = asyncio.Lock()  # `stop` takes it, so that it cancels no statement halfway
         self._tasks: list[asyncio.Task[None]] = []
         self._counters = {
             kind: metrics.MESSAGES.labels(queue, name) for kind, name in metrics.SETTLED.items()
@@ -103,8 +103,8 @@ class PostgresSource:
             self._probe_at, began = None, time.monotonic()
             if await self._take(room, self._scheduler.offer) == room or self._woken.is_set():
                 return 0
-            if (due_in := await self._claims.next_due(since=time.monotonic() - began)) is not None:
-                wait = min(wait, due_in)
+            async with self._claiming:
+                wait = min(wait, await self._claims.next_due(since=time.monotonic() - began))
         elif len(self._held) < self._capacity:
             wait = _RECHECK_SECONDS
         await wait_for(self._woken, wait)

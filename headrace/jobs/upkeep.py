@@ -27,7 +27,8 @@ _CHORE_SECONDS = 300
 class Upkeep:
     """Listening, releasing held jobs, the schedules, pruning and counting, as steps to `repeat`.
 
-    `database` is for the quick ones; listening and the slow ones each get a connection of their own.
+    `database` is for the reviews. Listening has a connection of its own, and the steps that can be slow, or
+    can wait for a frozen process's lock, share another.
     `on_notice` is given the payload of each notification, and an empty one whenever jobs may have been
     released.
     """
@@ -42,7 +43,6 @@ class Upkeep:
         self._listener = Database(config.jobs, f"{database.purpose} listener")
         self._census = Census(config, self.chores, is_relay=is_relay)
         self._config = config
-        self._database = database
         self._on_notice = on_notice
 
     def open(self, stack: AsyncExitStack) -> list[Step]:
@@ -55,7 +55,7 @@ class Upkeep:
         return [
             Listener(settings, self._listener, self._hear).listen,
             self.reviewer.run,
-            Schedules(settings.schedules, self._database).tick,
+            Schedules(settings.schedules, self.chores).tick,
             partial(prune, self.chores, settings),
             census.refresh,
         ]

@@ -139,10 +139,11 @@ async def open_run(
 ) -> AsyncIterator[LoadRun]:
     """`broker` is what `any_broker` gives; `settings` and `pod` are tables of a config file.
 
-    The fleet starts empty. The queues have a fresh name and are deleted at the end.
+    The fleet starts empty. The queues have a fresh name and are deleted at the end. They are on the
+    broker whatever source the settings name, since the load is published.
     """
     queue = f"headrace-trial-{secrets.token_hex(4)}"
-    sections = {"pod": pod, "queues": {queue: settings}}
+    sections = {"pod": pod, "queues": {queue: {**settings, "source": "rabbitmq"}}}
     config = Config(
         broker={name.partition("__")[2].lower(): value for name, value in broker.items()}, **sections
     )

@@ -49,14 +49,15 @@ async def test_headers_reach_the_handler_on_every_attempt(db, serving, reaches):
 async def test_a_higher_priority_starts_first_but_not_before_it_is_due(db, serving, reaches):
     order = []
 
-    async def handle(body):
+    async def handle(body, message: Message):
         order.append(body)
+        assert body != "top" or message.priority == 9
 
     jobs.enqueue(db, "q", "tomorrow", priority=255, run_at=timedelta(days=1))
     _, last, *_ = jobs.enqueue_many(db, "q", ["a", "b", NewJob("mid", priority=1), NewJob("top", priority=9)])
     async with serving(handle, concurrency=1):
         await reaches(last, "completed")
-    assert order == ["top", "mid", "a", "b"]
+    assert (order, jobs.list_jobs(db, state="failed")) == (["top", "mid", "a", "b"], [])
 
 
 async def test_a_chain_and_a_fan_in_run_in_order_and_read_their_parents_results(db, serving, reaches):

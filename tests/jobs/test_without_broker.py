@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
+from random import Random
 
 import psycopg
 import pytest
@@ -214,9 +217,70 @@ async def test_a_claim_reads_as_few_rows_among_many_that_it_cannot_take(url, db)
     assert await rows_read() < 3 * among_few
 
 
+async def test_a_login_that_may_not_report_or_prune_is_told_so_and_still_runs_jobs(
+    url, db, serving, reaches, caplog
+):
+    db.execute(f"CREATE ROLE {(login := db.info.dbname)}; GRANT USAGE ON SCHEMA headrace_jobs TO {login}")
+    db.execute(f"GRANT SELECT, UPDATE ON ALL TABLES IN SCHEMA headrace_jobs TO {login}")
+
+    async def handle():
+        await async_until(lambda: "Grant SELECT, INSERT, UPDATE and DELETE" in caplog.text)
+        raise OSError
+
+    id = jobs.enqueue(db, "q", {})
+    db.execute("UPDATE headrace_jobs.jobs SET lease = id, lease_until = now()")
+    async with serving(handle, {"url": f"{url}?options=-c%20role%3D{login}", "poll_interval": "50ms"}):
+        assert (await reaches(id, "failed")).attempts == 1
+
+
 async def test_what_needs_a_broker_or_a_database_is_named():
     with pytest.raises(ConfigError, match=r"single_active_consumer needs a broker.*concurrency_key"):
         Config(queues={"q": {"source": "postgres", "single_active_consumer": True}})
     config = Config(queues={"q": {"source": "Postgres", "timeout": "2h"}}, metrics={"enabled": False})
     with pytest.raises(ConfigError, match="HEADRACE_JOBS__URL"):
         await running(worker_of(lambda: None), config).__aenter__()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+async def test_random_graphs_and_keys_keep_their_order_and_limits_through_cancels_and_rollbacks(
+    url, db, serving, seed
+):
+    random, ids, now, broken = Random(seed), [], Counter(), []
+
+    async def handle(job: dict, message: Message):
+        now[job["key"]] += 1
+        try:
+            if jobs.parent_results(message) != job["after"] or (job["key"] and now[job["key"]] > job["key"]):
+                broken.append(job)
+            await asyncio.sleep(random.random() / 200)
+            assert random.random() > 0.2
+            return message.id
+        finally:
+            now[job["key"]] -= 1
+
+    def retry_what_has_stopped():
+        for state in ("failed", "cancelled"):
+            for job in jobs.list_jobs(db, state=state):
+                jobs.retry(db, job.id)
+        return len(jobs.list_jobs(db, state="completed", limit=1000)) == len(ids)
+
+    def worker():
+        return serving(handle, {"poll_interval": "200ms"}, concurrency=4, retry_delays=["5ms"])
+
+    async with worker(), worker(), worker(), await psycopg.AsyncConnection.connect(url) as mine:
+        for _ in range(150):
+            after, key = random.sample(ids[-12:], min(len(ids), random.randrange(4))), random.randrange(3)
+            limit = {"concurrency_key": key, "concurrency_limit": key} if key else {}
+            id = await jobs.enqueue(mine, "q", {"after": after, "key": key}, after=after, **limit)
+            if ids and random.random() < 0.3:
+                with suppress(jobs.JobError):
+                    await jobs.cancel(mine, random.choice(ids[-20:]), running=True)
+            await asyncio.sleep(random.random() / 100)
+            if random.random() < 0.8:
+                await mine.commit()
+                ids.append(id)
+                retry_what_has_stopped()
+            await mine.rollback()
+        await async_until(retry_what_has_stopped)
+    assert broken == []

@@ -65,11 +65,10 @@ CREATE TABLE headrace_jobs.pauses (
 
 -- One row with the latest count of jobs by state, so that a fleet counts once and not once a worker.
 CREATE TABLE headrace_jobs.census (
-    counts json NOT NULL,
-    due_at timestamptz NOT NULL
+    is_the_row boolean PRIMARY KEY DEFAULT true CHECK (is_the_row),
+    counts json NOT NULL DEFAULT '[]',
+    due_at timestamptz NOT NULL DEFAULT '-infinity'
 );
-
-INSERT INTO headrace_jobs.census VALUES ('[]', '-infinity');
 
 -- Each worker's latest report on a queue that has no broker. After a crash they are written again.
 CREATE UNLOGGED TABLE headrace_jobs.reports (
