@@ -5,6 +5,7 @@ import re
 from headrace.amqp.channel import Channel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, Closed, missing_permission
 from headrace.amqp.link import Link
+from headrace.amqp.partitions import count_mismatch
 from headrace.config.topology import Arguments, Topology, released_forms
 from headrace.core.errors import BrokerError, ConfigError
 
@@ -18,6 +19,8 @@ class TopologyRefused(BrokerError, ConfigError):
 
 async def declare(link: Link, topology: Topology) -> None:
     """Create what is missing. Nothing is ever deleted or changed."""
+    if topology.partitioned and (mismatch := await count_mismatch(link, *topology.partitioned)):
+        raise TopologyRefused(mismatch)
     subject = ""
     channel = await link.channel(Channel)
     try:

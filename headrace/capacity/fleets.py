@@ -9,7 +9,7 @@ from headrace.capacity.scaling import Scaling, derive_scaling, planned_pod
 from headrace.capacity.sizing import EXIT_SECONDS, KILL_MARGIN_SECONDS, SETTLE_SECONDS, Sizing, size_queues
 from headrace.config import Config
 from headrace.config.queue import QueueConfig
-from headrace.config.topology import topology
+from headrace.config.topology import topology, work_queues
 from headrace.core.errors import ConfigError, did_you_mean
 from headrace.core.units import format_duration
 
@@ -30,6 +30,11 @@ class Fleet:
     @property
     def has_broker(self) -> bool:
         return self.settings.source == "rabbitmq"
+
+    @property
+    def on_broker(self) -> str | list[str]:
+        """The queue's name, or the names of its partitions."""
+        return work_queues(self.queue, self.settings) if self.settings.partitions else self.queue
 
     @property
     def prefetch_reason(self) -> str:

@@ -224,6 +224,10 @@ def _ceiling(name: str, queue: QueueConfig, calls_per_second: float) -> tuple[in
         )
     if queue.single_active_consumer:
         limits.append((floor, "With a single active consumer, more pods would only stand by."))
+    if queue.partitions:
+        limits.append(
+            (max(floor, queue.partitions), f"Each pod needs one of the {queue.partitions} partitions.")
+        )
     return min(limits, key=lambda limit: limit[0])
 
 

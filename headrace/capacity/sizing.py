@@ -95,8 +95,23 @@ def size_queues(config: Config, names: Iterable[str], pod: Resources) -> dict[st
         drain = queue.timeout + SETTLE_SECONDS
         grace = math.ceil(max(2 * queue.timeout, drain + EXIT_SECONDS + KILL_MARGIN_SECONDS))
         prefetch = _in_time(compute(name, shares[name]), queue, config.broker.consumer_timeout)
+        prefetch = _per_partition(prefetch, queue, queue.partitions) if queue.partitions else prefetch
         sizings[name] = Sizing(prefetch, drain, grace, min(queue.batch_size or 1, prefetch.prefetch))
     return sizings
+
+
+def _per_partition(computed: Prefetch, queue: QueueConfig, partitions: int) -> Prefetch:
+    """The numbers of a worker that has every partition. Only a prefetch set by hand holds more than one."""
+    each = max(1, computed.prefetch // partitions) if queue.prefetch else 1
+    too_many = f"One message for each of {partitions} partitions is more than fits the memory budget."
+    return replace(
+        computed,
+        prefetch=each * partitions,
+        concurrency=min(computed.concurrency, partitions),
+        limited_by="partitions",
+        working=(*computed.working, f"Each of {partitions} partitions holds {each:,} and runs one at a time"),
+        warnings=(*computed.warnings, *[too_many] * (partitions > computed.memory_cap)),
+    )
 
 
 def most_prefetch(computed: Prefetch, queue: QueueConfig, consumer_timeout: float) -> int:

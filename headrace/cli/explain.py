@@ -131,6 +131,8 @@ def _measured_steps(config: Config, fleets: list[Fleet]) -> dict[str, _Step]:
 def _slots(fleet: Fleet) -> str:
     if fleet.settings.single_active_consumer:
         return "One at a time keeps a single active consumer's order."
+    if fleet.sizing.prefetch.concurrency == fleet.settings.partitions:
+        return "One for each partition."
     if fleet.settings.concurrency:
         return "Set by concurrency, and at most the prefetch."
     if fleet.settings.workload == "cpu":

@@ -113,6 +113,9 @@ class BusConfig(Section):
             if name in queues and queues[name].source == "postgres":
                 key = dotted(("queues", name, "source"))
                 yield f'{key} is "postgres", but the bus needs this queue on the broker. Remove that key.'
+            if name in queues and queues[name].partitions:
+                key = dotted(("queues", name, "partitions"))
+                yield f"{key} is set, but the bus keeps no order and its copies have no key. Remove it."
         if self.rules and self.queue in queues and queues[self.queue].scaling.min_replicas == 0:
             yield (
                 f"{dotted(('queues', self.queue, 'scaling', 'min_replicas'))} is 0, but a router must be "

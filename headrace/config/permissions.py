@@ -38,7 +38,7 @@ def to_declare(wanted: Topology) -> Iterator[Need]:
 def to_work(config: Config, queue: str) -> Iterator[Need]:
     """Without one of these, a worker stops at its first message, or its first failure."""
     settings = config.queue(queue)
-    yield Need("read", queue, "consume from it")
+    yield from (Need("read", name, "consume from it") for name in topology.work_queues(queue, settings))
     if topology.delay_queues(queue, settings):
         yield Need("write", DEFAULT_EXCHANGE, "store retries")
     if settings.dead_letter == "copy":

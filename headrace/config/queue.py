@@ -24,9 +24,11 @@ from headrace.core.units import format_duration, format_size
 from headrace.core.workloads import DEFAULT_MESSAGE_SIZE, DEFAULT_POOL, PROTOCOL_LIMIT, Workload
 
 MAX_RETRIES = 100
+MAX_PARTITIONS = 256
 _MAX_DELAY = 30 * 86_400
 _BROKER_ONLY = {
     "single_active_consumer": "Give the jobs a concurrency_key instead.",
+    "partitions": "Give the jobs a concurrency_key instead.",
     "max_length": "Remove one.",
     "bindings": "Remove one.",
 }
@@ -98,6 +100,9 @@ class QueueConfig(Section):
     """Exchanges to bind the queue to."""
     single_active_consumer: bool = False
     """One worker handles one message at a time, in order. Fixed once the queue exists."""
+    partitions: Annotated[int, Field(ge=1, le=MAX_PARTITIONS)] | None = None
+    """Keep the order of each key's messages, on this many queues that run in parallel. Fixed once they
+    exist."""
     consumer_priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
     """Workers with a higher priority get messages first, while they have room."""
     rate_limit: Rate | None = None
@@ -114,10 +119,15 @@ class QueueConfig(Section):
     """This queue's own `[k8s]` settings. Tables are merged by key, and other values are replaced."""
 
     @property
+    def is_ordered(self) -> bool:
+        """Whether messages keep their order: all of them, or those of each partition."""
+        return self.single_active_consumer or bool(self.partitions)
+
+    @property
     def longest_hold(self) -> float:
         """How long one started message can stay unacked. An ordered queue waits out its retries in place."""
         once = self.timeout + (self.batch_wait if self.batch_size else 0)
-        if self.single_active_consumer:
+        if self.is_ordered:
             return once * (1 + len(self.retry_delays)) + sum(self.retry_delays)
         return once
 
@@ -132,7 +142,12 @@ class QueueConfig(Section):
 
     @model_validator(mode="after")
     def _check_relations(self) -> Self:
-        if problems := [*self._size_conflicts(), *self._pattern_conflicts(), *self._source_conflicts()]:
+        if problems := [
+            *self._size_conflicts(),
+            *self._pattern_conflicts(),
+            *self._source_conflicts(),
+            *self._partition_conflicts(),
+        ]:
             raise ConfigError("\n".join(problems))
         return self
 
@@ -158,6 +173,17 @@ class QueueConfig(Section):
             for key, remedy in _BROKER_ONLY.items():
                 if getattr(self, key):
                     yield f'{key} needs a broker, so it cannot go with source = "postgres". {remedy}'
+
+    def _partition_conflicts(self) -> Iterator[str]:
+        if self.partitions:
+            for key in ("single_active_consumer", "adaptive_prefetch", "pause", "batch_size"):
+                if getattr(self, key):
+                    yield f"{key} cannot go with partitions, which keep the order of each key. Remove one."
+            if self.bindings or not self.declare:
+                yield (
+                    "partitions cannot go with bindings or declare = false: the publisher picks the "
+                    "partition, among queues that Headrace declares."
+                )
 
     def _pattern_conflicts(self) -> Iterator[str]:
         if (self.max_process_messages or self.max_process_memory) and self.workload != "cpu":

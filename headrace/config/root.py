@@ -15,6 +15,7 @@ from headrace.config.jobs import JobsConfig
 from headrace.config.k8s import K8sConfig
 from headrace.config.process import LogConfig, MetricsConfig, PodConfig, RedisConfig, TracingConfig
 from headrace.config.queue import QueueConfig
+from headrace.config.topology import work_queues
 from headrace.core.errors import ConfigError
 from headrace.core.units import format_duration
 
@@ -68,6 +69,9 @@ class Config(Section):
             table = problems.dotted(("queues", name))
             if queue.fleet_rate_limit and self.redis.url is None:
                 yield f"{table}.fleet_rate_limit needs redis.url, where the workers share their count."
+            if queue.partitions:
+                for taken in sorted(self.queues.keys() & set(work_queues(name, queue))):
+                    yield f"{table}.partitions: the queue {taken!r} has the name of a partition. Rename it."
             if queue.declare and is_companion(name):
                 yield f"{table} comes with another queue. Rename it, or set declare = false."
             if queue.source == "rabbitmq" and queue.longest_hold >= self.broker.consumer_timeout:

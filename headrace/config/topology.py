@@ -3,6 +3,7 @@
 A queue's arguments can never change once it exists, so every name and argument here is permanent.
 """
 
+import math
 from dataclasses import dataclass
 
 from headrace.config.fields import is_companion
@@ -25,6 +26,20 @@ class Topology:
     fanouts: tuple[str, ...] = ()
     queues: tuple[tuple[str, Arguments], ...] = ()
     bindings: tuple[tuple[str, str, str], ...] = ()  # exchange, queue, routing key
+    partitioned: tuple[str, int] | None = None  # the queue, and how many partitions it must have
+
+
+def work_queues(queue: str, settings: QueueConfig) -> list[str]:
+    """The broker's queues in which this one's messages wait for a worker: itself, or its partitions."""
+    return [partition_queue(queue, number) for number in range(settings.partitions or 0)] or [queue]
+
+
+def partition_queue(queue: str, number: int) -> str:
+    return f"{queue}.{number}"
+
+
+def members_exchange(queue: str) -> str:
+    return f"{queue}.members"
 
 
 def dead_exchange(queue: str) -> str:
@@ -45,7 +60,7 @@ def delay_queue(queue: str, delay: float) -> str:
 
 def delay_queues(queue: str, settings: QueueConfig) -> dict[str, float]:
     """The delay queues that these settings use, with their delays. Ordered queues retry in place."""
-    delays = () if settings.single_active_consumer else sorted(settings.retry_delays)
+    delays = () if settings.is_ordered else sorted(settings.retry_delays)
     return {delay_queue(queue, delay): delay for delay in delays}
 
 
@@ -56,7 +71,7 @@ def has_dead_queue(settings: QueueConfig) -> bool:
 
 def has_suspect_queue(settings: QueueConfig) -> bool:
     """Setting a message aside would break an ordered queue's order and bypass an adopted queue's DLX."""
-    return (settings.declare or settings.isolate) and not settings.single_active_consumer
+    return (settings.declare or settings.isolate) and not settings.is_ordered
 
 
 def topology(queue: str, settings: QueueConfig) -> Topology:
@@ -78,17 +93,18 @@ def topology(queue: str, settings: QueueConfig) -> Topology:
     if settings.declare:
         arguments = _dead_lettering(dlx, DELIVERY_LIMIT)
         if settings.max_length is not None:
-            arguments["x-max-length"] = settings.max_length
-        if settings.single_active_consumer:
+            arguments["x-max-length"] = math.ceil(settings.max_length / (settings.partitions or 1))
+        if settings.is_ordered:
             arguments["x-single-active-consumer"] = True
-        queues.append((queue, arguments))
+        queues += [(name, arguments) for name in reversed(work_queues(queue, settings))]
     if has_suspect_queue(settings):
         queues.append((suspect_queue(queue), _dead_lettering(dlx, SUSPECT_DELIVERY_LIMIT)))
     for name, delay in delay_queues(queue, settings).items():
         back: Arguments = {"x-dead-letter-routing-key": queue, "x-message-ttl": round(delay * 1000)}
         queues.append((name, _dead_lettering("", ENDLESS_DELIVERY_LIMIT) | back))
     bindings += [(binding.exchange, queue, binding.routing_key) for binding in settings.bindings]
-    return Topology(tuple(fanouts), tuple(queues), tuple(bindings))
+    partitioned = (queue, settings.partitions) if settings.partitions else None
+    return Topology(tuple(fanouts), tuple(queues), tuple(bindings), partitioned)
 
 
 def keeping() -> Arguments:

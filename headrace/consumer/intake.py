@@ -35,12 +35,14 @@ class Intake:
         self._delays = list(delay_queues(queue, settings).values())
         self._redeliveries = metrics.REDELIVERIES.labels(queue)
 
-    def receive(self, raw: RawMessage) -> None:
+    def receive(
+        self, raw: RawMessage, kind: Callable[[RawMessage, Settlement], QueueDelivery] = QueueDelivery
+    ) -> None:
         self.messages += 1
         self.bytes += len(raw.body)
         if self.identify:
             self.identify(raw)
-        delivery = QueueDelivery(raw, self._settlement)
+        delivery = kind(raw, self._settlement)
         is_unusual = raw.redelivered or raw.properties.find(_NOT_BEFORE) >= 0
         if is_unusual and (outcome := self._instead(raw, delivery)):
             self._scheduler.settle(delivery, outcome)

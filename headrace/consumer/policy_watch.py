@@ -7,6 +7,7 @@ from collections.abc import Callable
 from headrace.amqp.policies import governing
 from headrace.config import Config
 from headrace.config.policies import hazards
+from headrace.config.topology import work_queues
 from headrace.core.errors import BrokerError
 from headrace.core.tasks import Background
 from headrace.telemetry import metrics
@@ -50,7 +51,8 @@ class PolicyWatch:
     async def _check(self) -> None:
         told, found = set(), await governing(self._config, list(self._listeners))
         for queue, group in found.items():
-            self._listeners[queue](next((each.delivery_limit for each in group if each.name == queue), None))
+            own = work_queues(queue, self._config.queue(queue))
+            self._listeners[queue](next((each.delivery_limit for each in group if each.name in own), None))
             current = hazards(group)
             metrics.UNSAFE_POLICIES.labels(queue).set(sum(hazard.loses for hazard in current))
             for hazard in current:

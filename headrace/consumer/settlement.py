@@ -119,15 +119,15 @@ class Settlement:
 
     async def release(self, raw: RawMessage) -> None:
         """The return counts against the delivery limit, so a message that can never be settled ends dead."""
-        if self._settings.single_active_consumer:
+        if self._settings.is_ordered:
             await raw.channel.close()  # which alone keeps the order
         else:
             raw.channel.reject(raw)
 
     async def _carry_out(self, delivery: QueueDelivery, outcome: Settled) -> bool | Postpone:
         if isinstance(outcome, Ack):
-            return await self._ack(delivery.raw)
-        if not delivery.is_held:
+            return await self._ack(delivery.raw, delivery.partition or self._queue)
+        if not delivery.raw.channel.is_open:
             return False
         match outcome:
             case Delay():
@@ -141,9 +141,9 @@ class Settlement:
             case Isolate():
                 return await self._isolate(delivery, outcome.crashes)
 
-    async def _ack(self, raw: RawMessage) -> bool:
+    async def _ack(self, raw: RawMessage, queue: str) -> bool:
         with suppress(BrokerError):
-            await raw.channel.round_trip(self._queue)  # an answer shows that the channel is still there
+            await raw.channel.round_trip(queue)  # an answer shows that the channel is still there
         if not (is_acked := raw.channel.ack(raw)):
             self._losses.note_success(raw)
         return is_acked
@@ -154,7 +154,7 @@ class Settlement:
         A delay queue would let an ordered queue's later messages overtake. And a full one may be waiting
         for room in the work queue, which only this worker can make.
         """
-        if self._settings.single_active_consumer:
+        if self._settings.is_ordered:
             wait = outcome.wait
         else:
             due = now_ms() + round(outcome.wait * 1000)
@@ -188,7 +188,7 @@ class Settlement:
     async def _give_back(self, delivery: QueueDelivery, keep_place: bool) -> bool:
         """A requeue counts against the delivery limit, so only the first is one. After that, a fresh copy."""
         raw = delivery.raw
-        if self._settings.single_active_consumer:
+        if self._settings.is_ordered:
             return True  # only a close returns all that are held in order, and a drain ends with one
         none_to_spare = (
             self.delivery_limit is not None and self.delivery_limit <= topology.SUSPECT_DELIVERY_LIMIT

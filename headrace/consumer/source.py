@@ -53,8 +53,37 @@ async def open_links(config: Config) -> AsyncIterator[Links]:
         yield Links(consuming, copying, PolicyWatch(config))
 
 
-class RabbitSource:
-    """The `Source` for one RabbitMQ queue. It puts this package's parts together."""
+class BrokerSource:
+    """The parts that every queue on the broker has, however it is consumed."""
+
+    def __init__(
+        self, queue: str, config: Config, links: Links, scheduler: Scheduler, outage: Outage
+    ) -> None:
+        self._queue = queue
+        self._config = config
+        self._settings = settings = config.queue(queue)
+        self._scheduler = scheduler
+        self._link = link = links.consuming
+        self._policies = links.policies
+        self._helpers: list[asyncio.Task[None]] = []
+        self._losses = losses = Losses()
+        # A channel for each queue, so that copies which are never confirmed hold up no other queue's.
+        sender = Sender(links.copying, window=_COPY_WINDOW, timeout=NO_TIMEOUT)
+        self._copier = copier = Copier(queue, topology(queue, settings), link, sender, outage)
+        deferrer = Deferrer(queue, link, sender, copier)
+        self._settlement = settlement = Settlement(queue, settings, copier, deferrer, losses)
+        self._intake = Intake(queue, settings, scheduler, settlement, losses)
+
+    def _watch_the_broker(self, background: Background) -> None:
+        queue, settings = self._queue, self._settings
+        self._policies.add(queue, partial(setattr, self._settlement, "delivery_limit"), background)
+        if has_dead_queue(settings):
+            keeping = partial(keep_dead_queue, queue, self._link, self._copier)
+            self._helpers.append(background.start(f"{queue}: watching the dead queue", keeping))
+
+
+class RabbitSource(BrokerSource):
+    """The `Source` for one RabbitMQ queue without partitions."""
 
     def __init__(
         self,
@@ -66,21 +95,10 @@ class RabbitSource:
         outage: Outage,
         conventions: Conventions | None = None,
     ) -> None:
-        self._queue = queue
+        super().__init__(queue, config, links, scheduler, outage)
         self._conventions = conventions
-        self._config = config
-        self._settings = settings = config.queue(queue)
         self._computed = computed
-        self._scheduler = scheduler
-        self._link = link = links.consuming
-        self._policies = links.policies
-        losses = Losses()
-        # A channel for each queue, so that copies which are never confirmed hold up no other queue's.
-        sender = Sender(links.copying, window=_COPY_WINDOW, timeout=NO_TIMEOUT)
-        self._copier = copier = Copier(queue, topology(queue, settings), link, sender, outage)
-        deferrer = Deferrer(queue, link, sender, copier)
-        self._settlement = settlement = Settlement(queue, settings, copier, deferrer, losses)
-        self._intake = Intake(queue, settings, scheduler, settlement, losses)
+        settings, link, settlement, losses = self._settings, self._link, self._settlement, self._losses
         self._subscription = Subscription(
             queue, settings, computed.prefetch, link, self._intake, scheduler, losses, outage
         )
@@ -90,7 +108,6 @@ class RabbitSource:
             self._intake.identify = conventions.identify
             self.suspects.record_crash = conventions.record_crash
         settlement.on_suspect = self.suspects.wake
-        self._helpers: list[asyncio.Task[None]] = []
         metrics.PREFETCH.labels(queue).set_function(lambda: self._subscription.prefetch)
 
     @property
@@ -106,10 +123,7 @@ class RabbitSource:
     def start(self, background: Background) -> None:
         queue, settings = self._queue, self._settings
         self._subscribing = background.start(f"{queue}: consuming", self._subscription.run)
-        self._policies.add(queue, partial(setattr, self._settlement, "delivery_limit"), background)
-        if has_dead_queue(settings):
-            keeping = partial(keep_dead_queue, queue, self._link, self._copier)
-            self._helpers.append(background.start(f"{queue}: watching the dead queue", keeping))
+        self._watch_the_broker(background)
         if has_suspect_queue(settings):
             self._helpers.append(background.start(f"{queue}: running suspects", self.suspects.run))
         if settings.adaptive_prefetch:
@@ -137,13 +151,13 @@ class RabbitSource:
     async def close(self, within: float) -> bool:
         channels = {self._queue: self._last_channel, suspect_queue(self._queue): self.suspects.channel}
         landed = await asyncio.gather(
-            *(_close(channel, queue, within) for queue, channel in channels.items() if channel)
+            *(close_after_acks(channel, queue, within) for queue, channel in channels.items() if channel)
         )
         await self.suspects.close()
         return all(landed) and self._settlement.lost_acks == self._lost_before_stop
 
 
-async def _close(channel: ReceivingChannel, queue: str, within: float) -> bool:
+async def close_after_acks(channel: ReceivingChannel, queue: str, within: float) -> bool:
     """Whether the channel's acks have landed. Only the broker's answer to the close shows that."""
     if not channel.has_acked_lately:
         await channel.close()

@@ -188,7 +188,8 @@ class Scheduler:
             del self._settling[delivery]
             self._settled += 1
         if again:
-            self._resumes_at = time.monotonic() + again.seconds if self._ordered else 0
+            if self._ordered:
+                self._resumes_at = max(self._resumes_at, time.monotonic() + again.seconds)
             self._postpone(delivery, again)
         self._start_waiting()
 

@@ -21,6 +21,10 @@ class Delivery(ABC):
     """When its last attempt started, by `time.monotonic`. The scheduler sets it."""
     expires_at: float = 0
     """The Unix time after which no attempt may start, or 0."""
+    partition: str = ""
+    """On a queue with partitions, the one within which it keeps its order."""
+    may_have_crashed: bool = False
+    """On a queue with partitions, whether it was held in so many crashes that it may be their cause."""
 
     @property
     @abstractmethod

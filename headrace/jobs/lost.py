@@ -14,7 +14,7 @@ from typing import Final
 from headrace.amqp.declare import count
 from headrace.amqp.link import Link
 from headrace.config import Config
-from headrace.config.topology import dead_queue, has_suspect_queue, suspect_queue
+from headrace.config.topology import dead_queue, has_suspect_queue, suspect_queue, work_queues
 from headrace.jobs import metrics
 from headrace.jobs.database import Database
 
@@ -87,7 +87,8 @@ class LostJobs:
         return self._config.jobs.resend_after + self._config.queue(queue).timeout
 
     async def _look(self, queue: str, priority: int, now: datetime) -> _Sighting:
-        homes = [queue, suspect_queue(queue)] if has_suspect_queue(self._config.queue(queue)) else [queue]
+        settings = self._config.queue(queue)
+        homes = work_queues(queue, settings) + [suspect_queue(queue)] * has_suspect_queue(settings)
         ready = sum([(await count(self._link, home) or (0, 0))[0] for home in homes])
         [(horizon,)] = await self._database.query(
             _HORIZON, queue=queue, priority=priority, at=now, ready=ready

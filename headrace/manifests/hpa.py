@@ -54,8 +54,8 @@ def adapter_values(fleets: list[Fleet], site: Site, scope: Scope) -> dict[str, A
     """Each metric has a rule of its own, since a selector cannot hold a vhost of `/` or most queue names."""
     rules = []
     for fleet in fleets:
-        depth = scope.broker("rabbitmq_queue_messages", fleet.queue)
-        rates = " or ".join(f"sum(rate({series}[1m]))" for series in scope.published(fleet.queue))
+        depth = scope.broker("rabbitmq_queue_messages", fleet.on_broker)
+        rates = " or ".join(f"sum(rate({series}[1m]))" for series in scope.published(fleet.on_broker))
         # Before the first publish there is no such series, and a failing metric would forbid scale-in.
         arrivals = f"{rates} or 0 * max({depth})"
         if not fleet.has_broker:  # no series counts new jobs, and while a fleet keeps up it ends as many

@@ -120,7 +120,7 @@ def _broker_triggers(fleet: Fleet, setup: PodSetup) -> list[Object]:
             "type": "rabbitmq",
             "name": name,
             "metricType": "AverageValue",
-            "metadata": _address(queue, setup) | {"mode": mode, "value": value},
+            "metadata": _address(queue, setup, fleet.settings.partitions) | {"mode": mode, "value": value},
             "authenticationRef": {"name": setup.site.name},
         }
         for name, queue, mode, value in wanted
@@ -136,7 +136,7 @@ def _measured_trigger(fleet: Fleet, setup: PodSetup) -> Object:
     return {"type": "metrics-api", "name": "measured", "metricType": "AverageValue", "metadata": metadata}
 
 
-def _address(queue: str, setup: PodSetup) -> dict[str, Any]:
+def _address(queue: str, setup: PodSetup, partitions: int | None) -> dict[str, Any]:
     vhost = setup.config.broker.vhost
     if " " in vhost:
         raise ConfigError(
@@ -146,9 +146,14 @@ def _address(queue: str, setup: PodSetup) -> dict[str, Any]:
     address: dict[str, Any] = {"protocol": "http", "vhostName": vhost, "queueName": queue}
     if setup.site.rabbitmq:
         address["host"] = f"http://{setup.site.broker_host}:15672/"
-    if " " in queue:
+    if " " in queue or partitions:
         # The management API matches without regard to case unless told otherwise.
-        pattern = "(?-i)^" + re.sub(r"[^\w-]", lambda found: f"\\x{ord(found[0]):02x}", queue) + "$"
-        address["queueName"] = Because(pattern, f"{queue!r} as a pattern: KEDA cannot send a name's space.")
+        pattern = "(?-i)^" + re.sub(r"[^\w-]", lambda found: f"\\x{ord(found[0]):02x}", queue)
+        why = f"{queue!r} as a pattern: KEDA cannot send a name's space."
+        if partitions:
+            pattern, why = pattern + r"\x2e[0-9]+", f"The sum over the partitions of {queue!r}."
+        address["queueName"] = Because(pattern + "$", why)
         address["useRegex"] = "true"
+    if partitions:
+        address |= {"operation": "sum", "pageSize": str(max(100, partitions))}
     return address

@@ -32,20 +32,25 @@ class Scope:
     def worker(self, metric: str, **labels: str | list[str]) -> str:
         return _select(metric, {"namespace": self.namespace, **labels})
 
-    def broker(self, metric: str, queue: str) -> str:
+    def broker(self, metric: str, queue: str | list[str]) -> str:
         """A queue's series from either endpoint. Both may be scraped, so take `max` before all else."""
         return _select("", self._of_queue(queue, "vhost"), either_endpoint(metric))
+
+    def total(self, metric: str, fleet: Fleet) -> str:
+        """A broker's gauge for a fleet's queue, added up over its partitions if it has any."""
+        series = self.broker(metric, fleet.on_broker)
+        return f"sum(max by (queue) ({series}))" if fleet.settings.partitions else f"max({series})"
 
     def depth(self, fleet: Fleet, *, with_running: bool = False) -> str:
         """What waits for a fleet. Not a sum of series: several nodes, or workers, can report one queue."""
         if fleet.has_broker:
             metric = "rabbitmq_queue_messages" if with_running else "rabbitmq_queue_messages_ready"
-            return f"max({self.broker(metric, fleet.queue)})"
+            return self.total(metric, fleet)
         ready = f"max({self.worker('headrace_jobs_ready', queue=fleet.queue)})"
         running = f"max({self.worker('headrace_jobs', queue=fleet.queue, state='active')})"
         return f"({ready} + {running})" if with_running else ready
 
-    def published(self, queue: str) -> list[str]:
+    def published(self, queue: str | list[str]) -> list[str]:
         """The counters of publishes to a queue, of which the first with data is to be used."""
         return [_select(metric, self._of_queue(queue, label)) for metric, label in PUBLISH_COUNTERS.items()]
 
@@ -55,7 +60,7 @@ class Scope:
         forms = (_select(metric, {key: self.namespace, **labels}, name) for key in KEDA_NAMESPACE_LABELS)
         return list(dict.fromkeys(forms))
 
-    def _of_queue(self, queue: str, vhost_label: str) -> Labels:
+    def _of_queue(self, queue: str | list[str], vhost_label: str) -> Labels:
         return {"namespace": self.broker_namespace, vhost_label: self.vhost, "queue": queue}
 
 

@@ -15,7 +15,7 @@ from headrace.config.topology import dead_queue
 from headrace.core import headers as names
 from headrace.core.errors import ConfigError, HeadraceError, PublishError
 from headrace.core.timing import now_ms
-from headrace.operations.letters import Letter
+from headrace.operations.letters import Letter, home_of
 from headrace.operations.selection import Matcher, Selection
 from headrace.operations.summary import Keys, Summary
 
@@ -119,7 +119,7 @@ class DeadLetters:
     def _send_back(self, letter: Letter, body: bytes | None = None) -> Send:
         original, fresh = raw_of(letter.message).properties, {names.ENQUEUED_AT: now_ms()}
         copy = for_copy(original, letter.routing_key, fresh, drop=(*names.HISTORY, names.EXPIRES_AT))
-        return Send(frames.route("", self._queue), copy, body)
+        return Send(frames.route("", home_of(self._config, self._queue, letter)), copy, body)
 
     async def _scan(
         self,

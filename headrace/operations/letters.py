@@ -9,9 +9,12 @@ from functools import cached_property
 from typing import Any, Self, get_args
 
 from headrace.amqp.receiving import RawMessage, raw_of
+from headrace.config import Config
+from headrace.config.topology import work_queues
 from headrace.core import headers as names
 from headrace.core.message import Message
 from headrace.core.outcomes import Reason
+from headrace.core.partitions import partition_of
 from headrace.core.text import shorten
 from headrace.operations.error_patterns import pattern_of
 
@@ -127,6 +130,16 @@ class Letter:
     def plain_headers(self) -> dict[str, object]:
         """The headers as JSON can hold them."""
         return {name: _plain(value) for name, value in self.message.headers.items()}
+
+
+def home_of(config: Config, queue: str, letter: Letter) -> str:
+    """Where a redrive sends the letter: to `queue`, or to the partition that it came from."""
+    if not (count := config.queue(queue).partitions):
+        return queue
+    partitions = work_queues(queue, config.queue(queue))
+    known = (letter.routing_key, _last_death(letter.message.headers.get("x-death")).get("queue"))
+    by_key = partitions[partition_of(letter.routing_key, count)]
+    return next((name for name in known if name in partitions), by_key)
 
 
 def _last_death(deaths: object) -> dict[str, Any]:

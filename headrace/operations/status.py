@@ -99,7 +99,8 @@ def work_queues(listing: Listing) -> list[str]:
 def stuck(config: Config, queue: str, listing: Listing) -> Iterator[str]:
     """A sentence for each place where the broker holds messages that it cannot pass on."""
     suspects = topology.suspect_queue(queue)
-    for source in (queue, suspects, *_delay_queues(config, queue, listing), _arriving(queue)):
+    parts = topology.work_queues(queue, config.queue(queue))
+    for source in (*parts, suspects, *_delay_queues(config, queue, listing), _arriving(queue)):
         if held := listing.get(source, {}).get("messages_dlx"):
             yield f"{source}: {held:,} are waiting to move on to a queue that may be full or missing."
 
@@ -165,16 +166,17 @@ class _Counts:
 
 async def _status(counts: _Counts, config: Config, queue: str) -> Status:
     suspects, dead = topology.suspect_queue(queue), topology.dead_queue(queue)
-    found = await counts.of(queue)
-    waiting, consumers = found or (0, 0)
+    parts = topology.work_queues(queue, config.queue(queue))
+    found = [await counts.of(name) for name in parts]
+    waiting, consumers = map(_total, zip(*(each or (0, 0) for each in found), strict=True))
     is_unsure = waiting is None and counts.listing is None
     retries = await counts.waiting(*_delay_queues(config, queue, counts.listing or {}))
     return Status(
         queue,
-        None if is_unsure else found is not None,
+        None if is_unsure else any(found),
         waiting,
-        counts.unacked(queue, suspects),
-        _total([retries, counts.resting(queue, suspects)]),
+        counts.unacked(*parts, suspects),
+        _total([retries, counts.resting(*parts, suspects)]),
         await counts.waiting(suspects),
         _total([await counts.waiting(dead), counts.resting(dead)]),
         consumers,

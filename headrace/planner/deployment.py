@@ -66,6 +66,7 @@ class Deployment:
         time = handler_time or scenario.mean_handler_time or self.queue.handler_time
         queue = self.queue
         own_limit, fleet_limit = rate_limits(queue, self.sizing)
+        fleet_limit = min(fleet_limit, (queue.partitions or math.inf) / time)  # each runs one at a time
         return Pod(
             working_slots(queue, self.sizing, self.cpus),
             time,

@@ -12,10 +12,12 @@ from headrace.amqp.receiving import RawMessage
 from headrace.config import Config
 from headrace.config.bus import MAX_TYPE_BYTES, is_event_type
 from headrace.config.fields import check_name
+from headrace.config.topology import partition_queue
 from headrace.core import headers as names
 from headrace.core.bodies import encode_body
 from headrace.core.errors import ConfigError, did_you_mean
 from headrace.core.message import Message
+from headrace.core.partitions import Key, partition_of
 from headrace.core.timing import now_ms
 from headrace.core.units import parse_duration
 
@@ -39,6 +41,8 @@ class Options(EventOptions, total=False):
     """The keywords of every other way to publish."""
 
     type: str | None
+    key: Key | None
+    """On a queue with partitions, messages with one key are handled in the order of their publishing."""
 
 
 # A handler may pass on the headers that it received; a new message must not inherit these.
@@ -81,17 +85,29 @@ def to_queue(
     config: Config, queue: str, body: object, id: str | None, headers: Headers, options: Options
 ) -> Outgoing:
     """A message for a queue. This is the one place where a queue's name becomes a routing key."""
-    if isinstance(queue, str) and (settings := config.queues.get(queue)) and settings.source == "postgres":
+    settings = config.queues.get(queue) if isinstance(queue, str) else None
+    if settings and settings.source == "postgres":
         raise ConfigError(
             f'Queue {queue!r} has source = "postgres", so no worker would get a message. '
             "Add a job instead, with jobs.enqueue() or `headrace jobs enqueue`."
         )
-    return _compose(queue, "", queue, body, id, headers, options)
+    routing_key, key = queue, options.get("key")
+    if settings and settings.partitions:
+        id = new_id(id)
+        routing_key = partition_queue(queue, partition_of(id if key is None else key, settings.partitions))
+    elif key is not None and not (settings and settings.single_active_consumer):
+        raise ConfigError(
+            f"key= keeps an order only on a queue with partitions, and this config gives {queue!r} none. "
+            "The publisher needs the same [queues.NAME] table as the workers."
+        )
+    return _compose(queue, "", routing_key, body, id, headers, options)
 
 
 def to_exchange(
     exchange: str, routing_key: str, body: object, id: str | None, headers: Headers, options: Options
 ) -> Outgoing:
+    if options.get("key") is not None:
+        raise ConfigError("key= picks a queue's partition, so it goes with publish, not publish_to.")
     return _compose("" if exchange else routing_key, exchange, routing_key, body, id, headers, options)
 
 

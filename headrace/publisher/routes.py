@@ -1,4 +1,4 @@
-"""Making sure of an exchange, or of the delay queues, before messages go there.
+"""Making sure of an exchange, the delay queues or a queue's partitions before messages go there.
 
 The broker answers a publish to a missing or forbidden exchange by closing the channel, which leaves the
 outcome of every other message on it unknown. One thread's mistake must not do that to the others.
@@ -13,6 +13,7 @@ from headrace.amqp import delays
 from headrace.amqp.channel import Channel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, Closed
 from headrace.amqp.link import Link
+from headrace.amqp.partitions import count_mismatch
 from headrace.amqp.sender import Sender
 from headrace.core.errors import BrokerError, PublishError, PublishRefused, PublishReturned
 from headrace.core.timing import Backoff
@@ -31,6 +32,7 @@ class Routes:
         self._sender = sender
         self._timeout = timeout
         self._turn = asyncio.Lock()
+        self._in_line = 0  # a message with a key must not overtake these
         self._lone_sender = Sender(link, window=1, timeout=timeout)
         self._lone: Confirm | None = None
         self._channel: Channel | None = None
@@ -63,6 +65,23 @@ class Routes:
             confirm.add_done_callback(learn)
             self._lone = confirm
             return True
+
+    async def check_partitions(self, queue: str, count: int) -> None:
+        """Raise a `PublishError` if the broker has another number of them, which would break the order."""
+        if self._is_current() and self._knows(f"partitions {queue}") and not self._in_line:
+            return
+        backoff = Backoff(longest=2)
+        async with self._taking_turns():
+            await self._connect()
+            while not self._knows(f"partitions {queue}"):
+                try:
+                    mismatch = await count_mismatch(self._link, queue, count)
+                except BrokerError:
+                    await backoff.sleep()
+                    continue
+                if mismatch:
+                    raise PublishRefused(mismatch)
+                self._destinations[f"partitions {queue}"] = time.monotonic() + _RECHECK_SECONDS
 
     async def prepare_delay(self, exchange: str, routing_key: str, delay: float, lane: str) -> None:
         """Declare the delay queues that the message needs, or raise a `PublishError`."""
@@ -116,11 +135,14 @@ class Routes:
 
     @asynccontextmanager
     async def _taking_turns(self) -> AsyncIterator[None]:
+        self._in_line += 1
         try:
             async with asyncio.timeout(self._timeout), self._turn:
                 yield
         except TimeoutError:
             raise self._sender.not_sent() from None
+        finally:
+            self._in_line -= 1
 
     async def _connect(self) -> None:
         channel = await self._sender.keep_opening()

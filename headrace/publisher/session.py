@@ -33,6 +33,7 @@ class Session:
         self._sender = Sender(self._link, window=window, timeout=timeout)
         self._requests = RequestSender(self._link, window=window, timeout=timeout)
         self._routes = Routes(self._link, self._sender, timeout)
+        self._partitions = {name: settings.partitions for name, settings in config.queues.items()}
         self._correlation_ids: set[str] = set()
         self._failed: WeakSet[Confirm] = WeakSet()
         self._trace = _tracer(config) if config.tracing.enabled else None
@@ -103,6 +104,8 @@ class Session:
         try:
             if self._trace:
                 self._trace(outgoing, confirm)
+            if count := self._partitions.get(outgoing.queue):
+                await self._routes.check_partitions(outgoing.queue, count)
             if outgoing.delay:
                 route = await self._delayed_route(outgoing)
             elif outgoing.exchange and await self._routes.sent_alone(outgoing, confirm):

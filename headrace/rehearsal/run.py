@@ -21,7 +21,7 @@ from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.amqp.reports import idle_exchange, reports_exchange
 from headrace.config import Config
-from headrace.config.topology import Topology, dead_queue, topology
+from headrace.config.topology import Topology, dead_queue, topology, work_queues
 from headrace.core.errors import BrokerError
 from headrace.core.message import Message
 from headrace.local import synthetic
@@ -100,7 +100,10 @@ class LoadRun:
 
     async def read(self) -> Reading:
         async with self._link.borrow(Channel) as channel:
-            backlog, workers = await channel.count(self.queue)
+            names = work_queues(self.queue, self.config.queue(self.queue))
+            counts = [await channel.count(name) for name in names]
+            backlog = sum(ready for ready, _ in counts)
+            workers = counts[0][1] if names == [self.queue] else len(self.fleet.workers)
             dead, _ = await channel.count(dead_queue(self.queue))
         self.ledger.read_journals()
         sent, handled, failures = self.replay.tally.sent, len(self.ledger.handled), self.ledger.failures

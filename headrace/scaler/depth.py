@@ -48,6 +48,19 @@ class RabbitDepth:
             raise
 
 
+class PartitionedDepth:
+    """The sum over the partitions. Their consumers say only whether there is a worker, not how many."""
+
+    def __init__(self, partitions: list[RabbitDepth], fleet: FleetReports) -> None:
+        self._partitions = partitions
+        self._fleet = fleet
+
+    async def read(self) -> Depth:
+        depths = [await partition.read() for partition in self._partitions]
+        workers = max(_working(self._fleet), 1) if any(each.workers for each in depths) else 0
+        return Depth(sum(each.waiting for each in depths), workers)
+
+
 class PostgresDepth:
     """A count of the jobs that could start now. The table knows a worker only by its reports."""
 
@@ -61,4 +74,8 @@ class PostgresDepth:
         if (began := time.monotonic()) >= self._stale_at:
             self._waiting = await self._count()
             self._stale_at = began + min(_REST_PER_SECOND_SPENT * (time.monotonic() - began), _LONGEST_REST)
-        return Depth(self._waiting, sum(not (each.stopping or each.paused) for each in self._fleet.reports()))
+        return Depth(self._waiting, _working(self._fleet))
+
+
+def _working(fleet: FleetReports) -> int:
+    return sum(not (each.stopping or each.paused) for each in fleet.reports())

@@ -11,10 +11,11 @@ from headrace.amqp.link import Link
 from headrace.capacity.fleets import plan_fleets
 from headrace.capacity.scaling import RuleSettings
 from headrace.config import Config
+from headrace.config.topology import work_queues
 from headrace.core.errors import ConfigError, did_you_mean
 from headrace.core.tasks import Background
 from headrace.operations.reports import FleetReports, watch_reports
-from headrace.scaler.depth import DepthReader, PostgresDepth, RabbitDepth
+from headrace.scaler.depth import DepthReader, PartitionedDepth, PostgresDepth, RabbitDepth
 from headrace.scaler.metrics import ScalerMetrics
 from headrace.scaler.queue_scaler import QueueScaler
 from headrace.telemetry.endpoints import serve_endpoints
@@ -53,7 +54,9 @@ class Scaler:
 
     def _depth_of(self, fleet: FleetReports, link: Link, stack: AsyncExitStack) -> DepthReader:
         if self._config.queue(fleet.queue).source == "rabbitmq":
-            return RabbitDepth(fleet.queue, link)
+            names = work_queues(fleet.queue, self._config.queue(fleet.queue))
+            depths = [RabbitDepth(name, link) for name in names]
+            return depths[0] if names == [fleet.queue] else PartitionedDepth(depths, fleet)
         from headrace.jobs.counts import count_ready
         from headrace.jobs.database import database_of
 

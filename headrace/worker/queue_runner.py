@@ -14,10 +14,12 @@ from headrace.amqp.reports import ReportSender
 from headrace.capacity.sizing import Sizing
 from headrace.config import Config
 from headrace.config.topology import topology
+from headrace.consumer.partitions import PartitionedSource
 from headrace.consumer.replies import Replies
 from headrace.consumer.source import Links, RabbitSource
 from headrace.core.message import Message
 from headrace.engine.isolation import IsolationLock
+from headrace.engine.partition_scheduler import PartitionScheduler
 from headrace.engine.pause import pause_on_failures
 from headrace.engine.pipeline import Stage
 from headrace.engine.rate_limit import FleetLimit, Limit, ProcessLimit
@@ -74,7 +76,7 @@ class QueueRunner:
             sizing.prefetch.concurrency,
             self._stages(routes),
             batch_size=sizing.batch_size,
-            ordered=settings.single_active_consumer,
+            ordered=settings.is_ordered,
             limits=self._limits(),
             isolation=shared.isolation,
         )
@@ -85,15 +87,7 @@ class QueueRunner:
             self.source = shared.jobs.source(queue, self.scheduler)
             self.outlet = shared.jobs.outlet(queue)
         else:
-            self.source = RabbitSource(
-                queue,
-                shared.config,
-                sizing.prefetch,
-                shared.links,
-                self.scheduler,
-                shared.outage,
-                self._adapter,
-            )
+            self.source = self._broker_source()
             if is_measured or topology(queue, settings).queues:  # one that declares nothing goes on doing so
                 self.outlet = ReportSender(
                     queue, shared.links.consuming, shared.links.copying, always=is_measured
@@ -120,6 +114,13 @@ class QueueRunner:
         """Cancel what is running, and say how many that was. They go back when the source closes."""
         self._pipeline.close()
         return self.scheduler.abandon()
+
+    def _broker_source(self) -> Source:
+        shared, scheduler = self._shared, self.scheduler
+        parts = self.queue, shared.config, self._sizing.prefetch, shared.links
+        if isinstance(scheduler, PartitionScheduler):
+            return PartitionedSource(*parts, scheduler, shared.outage)
+        return RabbitSource(*parts, scheduler, shared.outage, self._adapter)
 
     def _stages(self, routes: Routes) -> list[Stage]:
         """Only those that the config asks for, innermost first."""

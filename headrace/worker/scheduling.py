@@ -11,6 +11,7 @@ from headrace.core.units import format_duration
 from headrace.engine.batch_pipeline import BatchPipeline
 from headrace.engine.batch_scheduler import BatchScheduler
 from headrace.engine.handler import Handler
+from headrace.engine.partition_scheduler import PartitionScheduler
 from headrace.engine.pipeline import Pipeline, Stage
 from headrace.engine.routing import Routes
 from headrace.engine.scheduler import Scheduler
@@ -31,7 +32,8 @@ def schedule(
     """`batch_size` is what fits the prefetch, if not the configured size. `options` are the scheduler's."""
     if not settings.batch_size:
         pipeline = Pipeline(queue, routes, settings, concurrency, stages)
-        return pipeline, Scheduler(queue, pipeline.attempt, concurrency, **options)
+        kind = PartitionScheduler if settings.partitions else Scheduler
+        return pipeline, kind(queue, pipeline.attempt, concurrency, **options)
     batches = BatchPipeline(queue, routes, settings, concurrency, stages)
     size = batch_size or settings.batch_size
     return batches, BatchScheduler(queue, batches, concurrency, settings, size, **options)
@@ -47,6 +49,10 @@ def with_batching(config: Config, queue: str, handler: Handler) -> Config:
                 "Register it with @worker.batch, or remove the key."
             )
         return config
+    if settings.partitions:
+        raise ConfigError(
+            f"Handler {handler.name} takes batches, which {table}.partitions cannot keep in order."
+        )
     update: dict[str, float] = {"batch_size": settings.batch_size or given.size or DEFAULT_BATCH_SIZE}
     if given.wait is not None and "batch_wait" not in settings.model_fields_set:
         update["batch_wait"] = given.wait

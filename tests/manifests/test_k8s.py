@@ -286,3 +286,16 @@ def test_a_jobs_section_adds_a_relay_and_gives_every_pod_the_database(tmp_path, 
         assert {"name": "HEADRACE_JOBS__URL", "valueFrom": reference} in each["env"]
     assert not re.search(rb"hunter2|\*\*\*", b"".join(files(out).values()))
     assert run("check", out, "--strict", "--config", tmp_path / "headrace.toml").exit_code == 0
+
+
+def test_a_queue_with_partitions_scales_and_alerts_on_their_sum(tmp_path):
+    out = generate(tmp_path, '[queues."my.ledger"]\npartitions = 12\nscaling.max_replicas = 50')
+    spec = only(out, "ScaledObject")["spec"]
+    assert spec["maxReplicaCount"] == 12
+    for trigger in spec["triggers"]:
+        pattern = trigger["metadata"]["queueName"].removeprefix("(?-i)")
+        names = ["my.ledger.0", "my.ledger.11", "my.ledger.dead", "my.ledger", "myxledger.0", "my.ledger.0.x"]
+        assert [name for name in names if re.search(pattern, name)] == names[:2]
+        assert (trigger["metadata"]["useRegex"], trigger["metadata"]["operation"]) == ("true", "sum")
+    assert "sum(max by (queue) (" in (out / "monitoring.yaml").read_text()
+    assert run("check", out, "--strict", "--config", tmp_path / "headrace.toml").exit_code == 0

@@ -30,8 +30,8 @@ def queue_alerts(fleet: Fleet, scope: Scope) -> Iterator[Alert]:
 def _no_consumer(fleet: Fleet, scope: Scope) -> Alert:
     start = fleet.scaling.polling_interval + fleet.settings.scaling.startup_time
     if fleet.has_broker:
-        consumers = scope.broker("rabbitmq_queue_consumers", fleet.queue)
-        unserved = f"{scope.depth(fleet)} > 0\nand max({consumers}) == 0"
+        consumers = scope.total("rabbitmq_queue_consumers", fleet)
+        unserved = f"{scope.depth(fleet)} > 0\nand {consumers} == 0"
     else:  # only workers count the jobs, so with none up there may be no depth
         workers = scope.worker("headrace_prefetch", queue=fleet.queue)
         unserved = f"{scope.depth(fleet)} > 0\nunless count({workers})"

@@ -1,10 +1,12 @@
 """The parts of a panel's PromQL, filtered by the dashboard's variables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.manifests.promql import KEDA_NAMESPACE_LABELS, either_endpoint
 
 COMPANIONS = "[.](dead|suspect|unmatched|held|retry[.].+)"
+_PARTITION = "[.][0-9]+"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ def quantile(share: float, metric: str) -> str:
 
 def of_broker(suffix: str = "") -> str:
     return f'namespace=~"$broker_namespace", queue=~"($queue){suffix}"'
+
+
+def with_partitions(query: Callable[[str], str]) -> str:
+    """A query on the broker's series, given a suffix, and its sum for each queue that has partitions."""
+    folded = f'label_replace({query(_PARTITION)}, "queue", "$1", "queue", "(.+){_PARTITION}")'
+    return f"({query('')} or sum by (queue) ({folded}))"
 
 
 def depth(metric: str, suffix: str = "") -> str:

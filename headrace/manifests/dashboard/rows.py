@@ -1,5 +1,7 @@
 """What the dashboard asks, from top to bottom."""
 
+from functools import partial
+
 from headrace.manifests.dashboard.queries import (
     COMPANIONS,
     NAMESPACE,
@@ -13,12 +15,16 @@ from headrace.manifests.dashboard.queries import (
     rate,
     sampled,
     total,
+    with_partitions,
 )
 from headrace.manifests.promql import KEDA_ERRORS, KEDA_READING, PUBLISH_COUNTERS
 
-_ARRIVING = " or ".join(rate(metric, of=of_broker()) for metric in PUBLISH_COUNTERS)
+_ARRIVING = with_partitions(
+    lambda suffix: " or ".join(rate(metric, of=of_broker(suffix)) for metric in PUBLISH_COUNTERS)
+)
 _FINISHED = rate("headrace_messages_total", ', outcome=~"ack|dead_letter"')
-_READY = depth("messages_ready")
+_READY = with_partitions(partial(depth, "messages_ready"))
+_UNACKED = with_partitions(partial(depth, "messages_unacked"))
 _READINGS = " or ".join(keda(KEDA_READING))
 _ERROR_RATES = " or ".join(f"rate({series}[$__rate_interval])" for series in keda(KEDA_ERRORS))
 _KEDA_ERRORS = f"max by (scaledObject) ({_ERROR_RATES})"
@@ -39,7 +45,7 @@ KEEPING_UP = (
         "Backlog",
         "short",
         "Ready messages wait for a worker. Unacked ones are held by one. The autoscaler counts both.",
-        {"{{queue}} ready": _READY, "{{queue}} unacked": depth("messages_unacked")},
+        {"{{queue}} ready": _READY, "{{queue}} unacked": _UNACKED},
     ),
     Panel(
         "Wait",
