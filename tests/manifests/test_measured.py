@@ -1,11 +1,20 @@
 """The objects of a queue in measured mode."""
 
 import json
+import time
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
+from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
+from headrace.capacity.rule import Answer
+from headrace.local.ports import HOST
+from headrace.manifests.dashboard.folded_rows import SCALER
+from headrace.scaler.metrics import ScalerMetrics
 from tests.manifests.helpers import by_kind_and_name, container, generate, load, objects, only, run, tool
+from tests.manifests.prometheus import as_grafana_sends, hurried, scraping
+from tests.support.waiting import until
 
 TOML = """
 [queues."eu/orders #1"]
@@ -73,3 +82,32 @@ def test_a_plain_hpa_reads_the_scalers_gauge(tmp_path):
 
 def test_there_is_no_scaler_for_queues_in_fixed_mode(tmp_path):
     assert not objects(generate(tmp_path, TOML, "--queue", "plain"), "Service")
+
+
+@pytest.mark.slow
+def test_the_scalers_alerts_panels_and_gauge_work_on_a_real_prometheus(tmp_path):
+    queue = "eu/orders #1"
+    out = generate(tmp_path, TOML, "--autoscaler", "hpa", "--queue", queue)
+    run("dashboards", "--config", tmp_path / "headrace.toml", "--output", tmp_path / "monitoring")
+    state = SimpleNamespace(queue=queue, reporting=2, silent=0, fleet=SimpleNamespace(malformed=0))
+    state.answer = lambda: Answer(2.5, 0.1, False, "")
+    registry = CollectorRegistry()
+    registry.register(ScalerMetrics([state]))
+    Gauge("headrace_configured_handler_seconds", "", ["queue"], registry=registry).labels(queue).set(0.1)
+    server, _ = start_http_server(0, HOST, registry)
+    rules = hurried((tmp_path / "monitoring/alerts.yaml").read_text())
+    with server, scraping(tmp_path, rules, workers=[server.server_port]) as prometheus:
+        gauge = load(out / "prometheus-adapter.values.yaml")[0]["rules"]["external"][1]["metricsQuery"]
+        until(lambda: len(prometheus.ever(gauge)) > 4)
+        healthy_since = time.time()
+        until(lambda: len(prometheus.ever(gauge)) > 18)
+        assert set(prometheus.ever(gauge)) == {2.5} and not prometheus.fired(healthy_since)
+        for query in (query for panel in SCALER for query in panel.queries.values()):
+            assert prometheus.ever(as_grafana_sends(query, [queue])), query
+
+        state.answer, state.reporting, state.silent = lambda: Answer(2.5, 0.1, True, ""), 0, 2
+        expected = {("HeadraceDependencySaturated", queue), ("HeadraceWorkersSilent", queue)}
+        until(lambda: prometheus.fired(healthy_since) == expected)
+        state.answer = lambda: Answer(2.5, 0.1, False, "", blind=True)
+        until(lambda: ("HeadraceScalerBlind", queue) in prometheus.fired(healthy_since))
+        server.shutdown()
