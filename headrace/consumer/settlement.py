@@ -198,9 +198,8 @@ class Settlement:
             copy = _copy(delivery, {names.REDELIVERED: True})
             if await self._copier.move_promptly(raw, frames.route("", home), copy):
                 return True
-        return raw.channel.nack(
-            raw, requeue=True
-        )  # works even if the queue is full or the broker in an alarm
+        # A nack works even if the queue is full or the broker is in an alarm.
+        return raw.channel.nack(raw, requeue=True)
 
     async def _isolate(self, delivery: QueueDelivery, crashes: int) -> bool | Postpone:
         route = frames.route("", topology.suspect_queue(self._queue))

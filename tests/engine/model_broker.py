@@ -5,6 +5,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from headrace.amqp import frames, table
+from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.errors import Closed
 from headrace.amqp.properties import Properties
 from headrace.amqp.receiving import RawMessage
@@ -28,6 +29,8 @@ class ModelBroker:
         self.channels = []
         self.mistakes = []
         self.copies = lambda: "confirm"
+        self.copied = []
+        self.most_bytes = 131_072
         self.delayed = 0
         self.consumer_timeout = 1800
         self.broker = self
@@ -77,11 +80,14 @@ class ModelBroker:
     # As a sender.
 
     async def publish(self, route, properties, body):
+        if len(properties) > self.most_bytes:
+            raise HeadersTooLarge
         answer = self.copies()
         await asyncio.sleep(5 if answer == "late" else 0.002)
         if answer in ("refuse", "unknown", "bug"):
             raise {"refuse": PublishRefused, "unknown": PublishUnknown, "bug": RuntimeError}[answer](answer)
         self._confirmed[body] += 1
+        self.copied.append((route, properties))
         queue = "q.dead" if route[0] else route[2:].decode()
         if ".retry." in queue:
             self.delayed += 1
@@ -104,6 +110,7 @@ class ModelChannel:
         self.is_open = True
         self.closed = asyncio.get_running_loop().create_future()
         self.held = {}
+        self.asked_about = []
         self._broker = broker
         self._consumer = None
         self._tag = 0
@@ -123,7 +130,8 @@ class ModelChannel:
     async def close(self):
         self.lose()
 
-    async def round_trip(self, _queue):
+    async def round_trip(self, queue):
+        self.asked_about.append(queue)
         await asyncio.sleep(0.001)
         if not self.is_open:
             raise Closed("cut")

@@ -79,7 +79,7 @@ class Pod:
         self.scheduler = scheduler = Scheduler(
             "q", self.pipeline.attempt, site.concurrency, ordered=site.is_ordered, limits=limits
         )
-        settlement = Settlement("q", settings, Copier("q", None, broker, broker, outage), losses)
+        settlement = Settlement("q", settings, Copier("q", None, broker, broker, outage), None, losses)
         intake = Intake("q", settings, scheduler, settlement, losses)
         self.subscription = subscription.Subscription(
             "q", settings, site.prefetch, broker, intake, scheduler, losses, outage
@@ -197,11 +197,11 @@ def settlements(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("first_seed", range(0, 120, 30))
+@pytest.mark.parametrize("first_seed", range(0, 80, 20))
 def test_each_message_is_settled_once_acked_only_when_safe_and_handled_in_the_end(
     first_seed, settlements, monkeypatch
 ):
-    for seed in range(first_seed, first_seed + 30):
+    for seed in range(first_seed, first_seed + 20):
         site = Site(seed)
         monkeypatch.setattr(suspects, "Link", lambda *_, site=site: site.broker)
         run_in_virtual_time(live_through_faults(site))

@@ -1,7 +1,6 @@
 """The scheduler's rules one by one, in virtual time."""
 
 import asyncio
-import functools
 import time
 from contextlib import suppress
 from itertools import pairwise
@@ -14,13 +13,9 @@ from headrace.engine.isolation import IsolationLock
 from headrace.engine.rate_limit import ProcessLimit
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.source import Delivery
-from tests.support.virtual_time import run_in_virtual_time
+from tests.support.virtual_time import virtual
 
 TO_THE_END = GiveBack(keep_place=False)
-
-
-def virtual(test):
-    return functools.wraps(test)(lambda **fixtures: run_in_virtual_time(test(**fixtures)))
 
 
 class Held(Delivery):

@@ -1,6 +1,7 @@
 """An event loop whose clock jumps to the next timer, so that minutes of waiting take no time."""
 
 import asyncio
+import functools
 import selectors
 import time
 from unittest import mock
@@ -30,3 +31,8 @@ def run_in_virtual_time(main):
         finally:
             cancel_the_rest(loop)
             loop.close()
+
+
+def virtual(test):
+    """Makes an `async def` test run in virtual time."""
+    return functools.wraps(test)(lambda **fixtures: run_in_virtual_time(test(**fixtures)))
