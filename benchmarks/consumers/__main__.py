@@ -11,6 +11,7 @@ MEASURES = {
     measure.__name__: measure
     for measure in (
         against_peers.drain,
+        against_peers.features,
         against_peers.latency,
         against_peers.publishing,
         against_peers.sync_publishing,

@@ -53,6 +53,29 @@ def drain(broker: LocalBroker, rounds: int) -> None:
     print_table(head, map(row, EVERYONE))
 
 
+def features(broker: LocalBroker, rounds: int) -> None:
+    """CPU per 1 KB message with middleware and a dependency, and in batches. The prefetch is always 200."""
+    figures, count = Figures(), 20_000
+    two_batches = {"HEADRACE_QUEUES__Q__CONCURRENCY": 2}
+    cases = {
+        "Headrace, a bare handler": ("headrace", "worker", {}),
+        "Headrace, one middleware and one dependency": ("headrace_layers", "worker", {}),
+        "FastStream, the same": ("faststream_layers", "worker", {}),
+        "Headrace, batches of 100": ("headrace_layers", "batched", two_batches),
+    }
+    with ExitStack() as stack:
+        rigs = {name: stack.enter_context(Rig(broker, subject)) for name, (subject, *_) in cases.items()}
+        for name, (_, worker, settings) in [*cases.items()] * rounds:
+            rigs[name].fill(count)
+            figures[name].append(rigs[name].drain(count, 200, worker, **settings)["cpu_us"])
+    bare, layered, *_ = cases
+    rows = [
+        [name, figures.spread(name, 1), figures.ratio(name, bare), figures.ratio(name, layered)]
+        for name in cases
+    ]
+    print_table(["Consumer", "CPU µs", "Against the first", "Against the second"], rows)
+
+
 def latency(broker: LocalBroker, rounds: int) -> None:
     """From publish to handler at 500 msg/s, with an empty queue."""
     figures, count = Figures(), 3000

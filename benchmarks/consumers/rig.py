@@ -143,7 +143,7 @@ class Rig:
     def _command(self, worker: str = "worker") -> list[str]:
         module = f"{SUBJECTS}.on_{self.subject}"
         ours = ["headrace", "run", f"{module}:{worker}"]
-        return [sys.executable, "-m", *(ours if self.subject == "headrace" else [module])]
+        return [sys.executable, "-m", *(ours if self.subject.startswith("headrace") else [module])]
 
     async def _take_seed(self) -> tuple[bytes, bytes]:
         async with Link(self.config.broker, "seed") as link, link.borrow(ReceivingChannel) as channel:

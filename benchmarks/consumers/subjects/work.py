@@ -24,6 +24,10 @@ class Order(BaseModel):
     note: str
 
 
+class Session:
+    """What a dependency gives."""
+
+
 def order(size: int = 1000, sent: float = 0) -> dict[str, object]:
     return {"id": 1, "amount": 250, "sent": sent, "note": "x" * (size - 50)}
 
