@@ -54,14 +54,20 @@ def drain(broker: LocalBroker, rounds: int) -> None:
 
 
 def features(broker: LocalBroker, rounds: int) -> None:
-    """CPU per 1 KB message with middleware and a dependency, and in batches. The prefetch is always 200."""
+    """CPU per 1 KB message with middleware and a dependency, and in batches."""
     figures, count = Figures(), 20_000
-    two_batches = {"HEADRACE_QUEUES__Q__CONCURRENCY": 2}
     cases = {
         "Headrace, a bare handler": ("headrace", "worker", {}),
         "Headrace, one middleware and one dependency": ("headrace_layers", "worker", {}),
         "FastStream, the same": ("faststream_layers", "worker", {}),
-        "Headrace, batches of 100": ("headrace_layers", "batched", two_batches),
+        **{
+            f"Headrace, two batches of {size}": (
+                "headrace_layers",
+                "batched",
+                {"HEADRACE_QUEUES__Q__CONCURRENCY": 2, "HEADRACE_QUEUES__Q__BATCH_SIZE": size},
+            )
+            for size in (100, 500)
+        },
     }
     with ExitStack() as stack:
         rigs = {name: stack.enter_context(Rig(broker, subject)) for name, (subject, *_) in cases.items()}

@@ -22,6 +22,14 @@ class Acks:
         del self._open[tag]
         self._finished.append(tag)
 
+    def finish_all(self, tags: list[int]) -> bool:
+        """False, and nothing changes, unless all are open."""
+        if are_open := self._open.keys() >= set(tags):
+            for tag in tags:
+                del self._open[tag]
+            self._finished += tags
+        return are_open
+
     def forget(self, tag: int) -> None:
         """`tag` has been nacked. The nack must reach the broker before the next batch."""
         del self._open[tag]

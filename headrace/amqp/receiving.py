@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from headrace.amqp import frames, reader, table
@@ -162,6 +162,13 @@ class ReceivingChannel(Channel):
         """False if the message is no longer held: it was settled before, or its channel is gone."""
         if held := self.is_open and self._acks.is_open(message.tag):
             self._acks.finish(message.tag)
+            self._flush_soon()
+        return held
+
+    def ack_all(self, messages: Sequence[RawMessage]) -> bool:
+        """False, and none is acked, unless this channel still holds them all."""
+        tags = [each.tag for each in messages if each.channel is self]
+        if held := self.is_open and len(tags) == len(messages) and self._acks.finish_all(tags):
             self._flush_soon()
         return held
 

@@ -5,9 +5,10 @@ The guarantee: a message is acked only after its handler returned, or after a qu
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Self
 
 from headrace.amqp import frames
 from headrace.amqp.confirming import HeadersTooLarge
@@ -64,6 +65,10 @@ class QueueDelivery(Delivery):
     def ack_at_once(self) -> bool:
         return self._settlement.ack_at_once(self.raw)
 
+    def ack_together(self, batch: Sequence[Self]) -> bool:
+        plain = [each.raw for each in batch if type(each) is QueueDelivery]  # a subclass has more to do
+        return len(plain) == len(batch) and self._settlement.ack_together(plain)
+
     async def settle(self, outcome: Settled) -> Postpone | None:
         return await self._settlement.settle(self, outcome)
 
@@ -97,6 +102,11 @@ class Settlement:
     def ack_at_once(self, raw: RawMessage) -> bool:
         if is_acked := not raw.channel.is_silent and raw.channel.ack(raw):
             self._acked.inc()
+        return is_acked
+
+    def ack_together(self, batch: Sequence[RawMessage]) -> bool:
+        if is_acked := not batch[0].channel.is_silent and batch[0].channel.ack_all(batch):
+            self._acked.inc(len(batch))
         return is_acked
 
     async def settle(self, delivery: QueueDelivery, outcome: Settled) -> Postpone | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import ContextVar
@@ -15,7 +16,9 @@ from headrace.engine.scheduler import RETURN_SOON
 
 log = logging.getLogger("headrace")
 
-Report = Callable[[Message, Outcome], None]
+_WAIT_SAMPLES = 8
+
+Report = Callable[[list[Message], Outcome], None]
 AskToGoOn = Callable[[list[Message], bool], Awaitable[Outcome | None]]
 """Given the next part of a batch, and whether an earlier message is to be retried. Gives None once that part
 may run, or else the outcome for all messages that are left."""
@@ -52,16 +55,18 @@ class BatchPipeline(Pipeline):
 
     async def _narrow(self, messages: list[Message], finish: Report, ask: AskToGoOn) -> None:
         """Halve what fails, earlier messages first, until each failure is one message's."""
-        for message in messages:
-            self._observe_wait(message)
+        # Neighbours have waited about as long, so one message speaks for several.
+        stride = math.ceil(len(messages) / _WAIT_SAMPLES)
+        for start in range(0, len(messages), stride):
+            neighbours = messages[start : start + stride]
+            self._observe_wait(neighbours[len(neighbours) // 2], len(neighbours))
         parts, free = await self._screened(messages)
         is_retrying = False
         while parts:
             part = parts.pop()
             if (free <= 0 or is_retrying) and (instead := await ask(part.messages, is_retrying)):
                 for each in (part, *reversed(parts)):
-                    for message in each.messages:
-                        finish(message, instead)
+                    finish(each.messages, instead)
                 return
             free -= 1
             started = time.perf_counter()
@@ -88,6 +93,9 @@ class BatchPipeline(Pipeline):
             bad = await self._executors[call.place].call(call, screening)
         if not isinstance(bad, list):  # a body hangs or kills its parser
             return self._halves(screening, cast(Failure, bad), is_first=True), 0
+        if not bad:
+            screening.is_screening = False
+            return [screening], 1
         parts = [Batch([messages[position]]) for position in reversed(bad)]
         taken_out = set(bad)
         if good := [message for position, message in enumerate(messages) if position not in taken_out]:
@@ -106,15 +114,18 @@ class BatchPipeline(Pipeline):
 
     def _conclude(self, part: Batch, result: object, finish: Report) -> bool:
         """Give each message its outcome. True if one of them is to be retried."""
+        if result is None:
+            finish(part.messages, ACK)
+            return False
         named = result.failures if isinstance(result, Culprits) else {}
         common = result if isinstance(result, Failure) else None
         is_retrying = False
         for position, message in enumerate(part.messages):
             if failure := common or named.get(position):
-                finish(message, outcome := self._failed(message, failure))
+                finish([message], outcome := self._failed(message, failure))
                 is_retrying |= isinstance(outcome, Delay)
             else:
-                finish(message, ACK)
+                finish([message], ACK)
         return is_retrying
 
     async def _in_own_task(self, execute: Callable[[Message], Awaitable[object]], part: Batch) -> object:
@@ -154,7 +165,7 @@ class _Gathering:
         if message in self._expected:
             self._turned_back.add(message)
             self._arrive(message)
-        self._report(message, outcome)
+        self._report([message], outcome)
 
     def seat(self, message: Message) -> asyncio.Future[Outcome]:
         self._seats[message] = asyncio.get_running_loop().create_future()
@@ -162,15 +173,20 @@ class _Gathering:
         return self._seats[message]
 
     async def members(self, messages: list[Message]) -> list[Message]:
-        if self._expected:
-            await self._complete.wait()
+        if not self._expected:
+            return messages
+        await self._complete.wait()
         return [message for message in messages if message not in self._turned_back]
 
-    def finish(self, message: Message, outcome: Outcome) -> None:
-        if (seat := self._seats.get(message)) is None:
-            self._report(message, outcome)
-        elif not seat.done():
-            seat.set_result(outcome)
+    def finish(self, messages: list[Message], outcome: Outcome) -> None:
+        """A message with a seat is reported once it has come back out through its stages."""
+        if seats := self._seats:
+            for message in messages:
+                if (seat := seats.get(message)) and not seat.done():
+                    seat.set_result(outcome)
+            messages = [message for message in messages if message not in seats]
+        if messages:
+            self._report(messages, outcome)
 
     def _arrive(self, message: Message) -> None:
         self._expected.remove(message)

@@ -10,7 +10,7 @@ from typing import Any
 
 from headrace.config.queue import QueueConfig
 from headrace.core.message import Message
-from headrace.core.outcomes import GiveBack, Outcome, Postpone
+from headrace.core.outcomes import ACK, GiveBack, Outcome, Postpone
 from headrace.engine.batch_call import Batch
 from headrace.engine.batch_pipeline import BatchPipeline
 from headrace.engine.scheduler import RETURN_SOON, Scheduler
@@ -75,10 +75,9 @@ class BatchScheduler(Scheduler):
                 continue
             if self._turns and not self._turns.take():
                 return
-            batch: list[Delivery] = []
-            while self._waiting and len(batch) < (1 if self._pauses else self._size):
-                if not self._sets_first_aside():
-                    batch.append(self._waiting.popleft())
+            most = min(1 if self._pauses else self._size, len(self._waiting))
+            batch = [self._waiting.popleft()]
+            batch += [self._waiting.popleft() for _ in range(most - 1) if not self._sets_first_aside()]
             self._start(*batch)
 
     def _has_room(self) -> bool:
@@ -116,11 +115,17 @@ class BatchScheduler(Scheduler):
             self._last_batch = {delivery: position for position, delivery in enumerate(batch)}
 
     async def _run_batch(self, unsettled: dict[Message, Delivery]) -> None:
-        def report(message: Message, outcome: Outcome) -> None:
-            delivery = unsettled.pop(message)
-            del self._running[delivery]
-            if not self._abandoned:
-                self.settle(delivery, outcome)
+        def report(messages: list[Message], outcome: Outcome) -> None:
+            deliveries = [unsettled.pop(message) for message in messages]
+            for delivery in deliveries:
+                del self._running[delivery]
+            if self._abandoned:
+                return
+            if outcome is ACK and deliveries[0].ack_together(deliveries):
+                self._settled += len(deliveries)
+            else:
+                for delivery in deliveries:
+                    self.settle(delivery, outcome)
 
         ask = partial(self._ask_to_go_on, unsettled, len(unsettled), time.monotonic() + NARROWING_SECONDS)
         try:
@@ -129,8 +134,7 @@ class BatchScheduler(Scheduler):
             if self._abandoned or isinstance(error, GeneratorExit):
                 raise
             log.exception("%s: unexpected error outside the handler; the batch goes back", self._queue)
-            for message in list(unsettled):
-                report(message, RETURN_SOON)
+            report(list(unsettled), RETURN_SOON)
         self._batches -= 1
         self._start_waiting()
 

@@ -98,9 +98,9 @@ class Pipeline:
         execute = partial(self._executors[call.place].call, call)
         return partial(call.around, execute) if call.has_outer_layers else execute
 
-    def _observe_wait(self, message: Message) -> None:
+    def _observe_wait(self, message: Message, times: int = 1) -> None:
         if (since := envelope_of(message).enqueued_at()) and (waited := time.time() - since) < _LONGEST_WAIT:
-            self._wait_seconds.observe(max(0.0, waited))
+            self._wait_seconds.observe(waited if waited > 0 else 0.0, times)
 
     async def _call_handler(self, message: Message) -> Outcome:
         self._observe_wait(message)

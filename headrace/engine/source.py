@@ -1,7 +1,8 @@
 """What the engine needs from the place that messages come from."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, Self
 
 from headrace.core.message import Message
 from headrace.core.outcomes import Postpone, Settled
@@ -33,6 +34,10 @@ class Delivery(ABC):
 
     def ack_at_once(self) -> bool:
         """Ack if that takes no waiting, which saves the message a task. After False, `settle` is called."""
+        return False
+
+    def ack_together(self, batch: Sequence[Self]) -> bool:
+        """`ack_at_once` for all of a batch that this delivery is in, or for none, if that is cheaper."""
         return False
 
     @abstractmethod

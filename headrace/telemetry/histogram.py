@@ -23,9 +23,9 @@ class Seconds:
         self.counts = [0] * len(_LABELS)
         self.sum = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_BOUNDS, seconds)] += 1
-        self.sum += seconds
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect_left(_BOUNDS, seconds)] += times
+        self.sum += seconds * times
 
 
 class QueueHistogram(Collector):

@@ -23,7 +23,7 @@ async def handle(order: Order, db: Session) -> None:
     meter.count(order)
 
 
-@batched.batch("q", size=100)
+@batched.batch("q")
 async def handle_many(orders: list[Order]) -> None:
     for order in orders:
         meter.count(order)
