@@ -81,6 +81,7 @@ class _Prefix(str):
     """The default `id`. It only begins each message's own."""
 
 
+_SPARE_SLOTS = 1000  # one call runs at a time, but a thread that has timed out keeps its slot
 _TEST = _Prefix("test")
 _Headers = Mapping[str, object] | None
 
@@ -129,7 +130,7 @@ async def deliver_batch_async(
     config: Config | None = None,
     **options: Unpack[_Options],
 ) -> list[Result]:
-    """Deliver a message for each body, all at once, and give their results in the same order."""
+    """Deliver a message for each body, in full batches, and give their results in the same order."""
     messages = [_message(queue, body, attempt, _TEST, headers, options) for body in bodies]
     return await _run(worker, queue, messages, config, options)
 
@@ -187,7 +188,6 @@ async def _run(
     worker: Worker, queue: str, messages: Sequence[Message], config: Config | None, options: _Options
 ) -> list[Result]:
     config, sent, in_pool = config or Config.load(), list[Outgoing](), []
-    deliveries = [_Recorded(message) for message in messages]
     async with AsyncExitStack() as stack:
         if options.get("record", True):
             sent = stack.enter_context(recording())
@@ -200,15 +200,19 @@ async def _run(
         await assembly.open(stack)
         stages = [partial(traced, queue)] if config.tracing.enabled else []
         settings = assembly.config.queue(queue).model_copy(update={"batch_wait": 0.0})
-        pipeline, scheduler = schedule(queue, assembly.routes[queue], settings, 1, stages)
+        slots = 1 if settings.workload == "cpu" else _SPARE_SLOTS
+        pipeline, scheduler = schedule(queue, assembly.routes[queue], settings, slots, stages)
         stack.callback(scheduler.abandon)
         stack.callback(pipeline.close)
         await pipeline.start(scheduler.keep_slot)
-        scheduler.hold(True)  # so that they make one batch
-        for delivery in deliveries:
-            scheduler.offer(delivery)
-        scheduler.hold(False)
-        outcomes = [await delivery.outcome for delivery in deliveries]
+        size, outcomes = settings.batch_size or 1, []
+        for start in range(0, len(messages), size):
+            deliveries = [_Recorded(message) for message in messages[start : start + size]]
+            scheduler.hold(True)  # so that they make one batch
+            for delivery in deliveries:
+                scheduler.offer(delivery)
+            scheduler.hold(False)
+            outcomes += [await delivery.outcome for delivery in deliveries]
     published = [_published(each) for each in sent]
     return [_result(outcome, published) for outcome in outcomes]
 

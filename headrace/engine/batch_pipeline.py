@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Generator
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, cast
 
 from headrace.core.message import Message
@@ -70,7 +70,7 @@ class BatchPipeline(Pipeline):
                 return
             free -= 1
             started = time.perf_counter()
-            result = await self._in_own_task(self._execute, part)
+            result = await self._in_own_task(part)
             self._handler_seconds.observe(time.perf_counter() - started)
             # A handler that asks for a wait speaks of its dependency, which more calls would only burden.
             if isinstance(result, Failure) and len(part.messages) > 1 and result.after is None:
@@ -128,9 +128,10 @@ class BatchPipeline(Pipeline):
                 finish([message], ACK)
         return is_retrying
 
-    async def _in_own_task(self, execute: Callable[[Message], Awaitable[object]], part: Batch) -> object:
+    async def _in_own_task(self, part: Batch) -> object:
         """So that a handler which ignores its cancellation does not take the rest of the batch with it."""
-        work = asyncio.ensure_future(execute(part))
+        context = _gathering.get().context_of(part.messages[0])
+        work = context.run(asyncio.ensure_future, self._execute(part))
         self._given_up[part] = given_up = asyncio.get_running_loop().create_future()
         try:
             await asyncio.wait([work, given_up], return_when=asyncio.FIRST_COMPLETED)
@@ -151,6 +152,7 @@ class _Gathering:
         self._expected: set[Message] = set()
         self._turned_back: set[Message] = set()
         self._seats: dict[Message, asyncio.Future[Outcome]] = {}
+        self._contexts: dict[Message, Context] = {}
         self._complete = asyncio.Event()
 
     def expect(self, message: Message) -> None:
@@ -169,8 +171,13 @@ class _Gathering:
 
     def seat(self, message: Message) -> asyncio.Future[Outcome]:
         self._seats[message] = asyncio.get_running_loop().create_future()
+        self._contexts[message] = copy_context()
         self._arrive(message)
         return self._seats[message]
+
+    def context_of(self, message: Message) -> Context:
+        """With what the message's stages have set, such as the current span."""
+        return self._contexts.get(message) or copy_context()
 
     async def members(self, messages: list[Message]) -> list[Message]:
         if not self._expected:

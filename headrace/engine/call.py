@@ -109,6 +109,8 @@ class Call:
             timeout.reschedule(loop.time() + limit)
             if isinstance(result, Failure):
                 failure, error = result, exception_of(result)
+                if isinstance(error, GeneratorExit | StopIteration):  # no coroutine can pass these on
+                    error = RuntimeError(result.error)
                 raise error
             return result
 

@@ -28,7 +28,8 @@ def parser_for(hint: Any, decode: Callable[[bytes], object] | None, limit: int) 
 
 def _adapter(hint: Any) -> TypeAdapter[Any] | None:
     try:
-        return TypeAdapter(hint)
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        return adapter if callable(adapter.validator.validate_json) else None  # raises if it is incomplete
     except PydanticUserError:
         return None
 

@@ -95,9 +95,10 @@ def test_a_position_outside_the_batch_acks_nothing():
 
 
 @slow
-@pytest.mark.parametrize("way", ["ends", "ignores its cancellation", "in a thread"])
+@pytest.mark.parametrize("way", ["ends", "ignores its cancellation", "in a thread", "in a thread, for ever"])
 def test_a_timeout_is_narrowed_down(way, monkeypatch):
     monkeypatch.setattr(executors, "CLEANUP_SECONDS", 0.01)
+    release = threading.Event()
 
     async def hangs(rows: list[int]):
         for _ in range(5 if way != "ends" else 1):
@@ -105,9 +106,11 @@ def test_a_timeout_is_narrowed_down(way, monkeypatch):
                 await asyncio.sleep(0.7 if 2 in rows and way == "ends" else 0.3 if 2 in rows else 0)
 
     def blocks(rows: list[int]):
-        time.sleep(0.7 if 2 in rows else 0)
+        if 2 in rows:
+            release.wait(0.7 if way == "in a thread" else None)
 
-    results = send(batching(blocks if way == "in a thread" else hangs), range(4), timeout="500ms")
+    results = send(batching(blocks if "thread" in way else hangs), range(4), timeout="500ms")
+    release.set()
     assert reasons(results) == {2: "timeout"}
 
 

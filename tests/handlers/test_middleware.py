@@ -213,3 +213,37 @@ async def test_publishers_are_provided_and_a_workers_provider_runs_once(vhost):
     async with running(worker, config):
         assert {each.body for each in await take(vhost, "out", 2)} == {b"4", b"6"}
     assert engines == ["open", "closed"]
+
+
+@pytest.mark.parametrize("error", [StopIteration(), GeneratorExit(), SystemExit(1), asyncio.CancelledError()])
+@pytest.mark.parametrize("middleware", [pooled.plain_middleware, pooled.async_middleware])
+def test_an_exception_that_python_treats_apart_is_an_ordinary_failure(middleware, error):
+    def handle():
+        raise error
+
+    worker = Worker()
+    worker.handler("q", around=middleware)(handle)
+    result = send(worker)
+    assert (result.outcome, result.error.partition(":")[0]) == ("retry", type(error).__name__)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["async def", "def"])
+async def test_a_child_that_a_handler_forks_ends_no_provider(vhost, app, kind):
+    code = f"""
+    from collections.abc import Iterator
+
+    @worker.provide
+    def session() -> Iterator[set]:
+        yield set()
+        note("commit", os.getpid())
+
+    @worker.handler("q")
+    {kind} handle(db: set):
+        if child := os.fork():
+            os.waitpid(child, 0)
+    """
+    await fill(vhost.config(), "q", [1])
+    worker = app.start(vhost, code)
+    until(lambda: worker.metric("headrace_messages_total", outcome="ack") == 1)
+    assert app.notes("commit") == [worker.pid]
