@@ -16,12 +16,14 @@ from headrace.core.errors import ConfigError, HeadraceError
 from headrace.jobs.connections import Row
 from headrace.jobs.schema import require_current, stored_version
 
-# Unless the URL says otherwise. A server that vanished is noticed within half a minute.
+# Unless the URL says otherwise. A server that vanished is noticed within half a minute, and a statement
+# that goes nowhere soon enough to reconnect within the usual lease.
 _DEFAULTS = {
     "connect_timeout": 10,
     "keepalives_idle": 10,
     "keepalives_interval": 5,
     "keepalives_count": 3,
+    "tcp_user_timeout": 8000,
 }
 # libpq gives no code for a refused connection.
 _REFUSED = re.compile(

@@ -146,7 +146,7 @@ class PostgresSource:
             delivery = self._hold(claimed)
         if claimed.crashes >= POISON:
             scheduler.settle(delivery, DeadLetter(_POISON))
-        elif claimed.crashes >= ALONE:
+        elif claimed.crashes >= ALONE or self._settings.batch_size:  # or each would wait for a batch to fill
             await self._run_alone(claimed, delivery)
         else:
             scheduler.offer(delivery, first=True)

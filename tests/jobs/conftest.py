@@ -26,7 +26,9 @@ def template(postgres):
 @pytest.fixture
 def url(postgres, template):
     """A migrated database of the test's own."""
-    return postgres.create(f"TEMPLATE {template}")
+    yield (url := postgres.create(f"TEMPLATE {template}"))
+    with psycopg.connect(postgres.url(), autocommit=True) as connection:  # before it is written to disk
+        connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
 
 @pytest.fixture

@@ -48,6 +48,20 @@ def test_a_job_is_enqueued_shown_listed_cancelled_and_retried(cli):
     assert cli("enqueue", "q", "{}", "--delay", "1h", "--json")["state"] == "delayed"
 
 
+def test_the_options_of_a_job_are_given_and_shown(cli, db):
+    parent = cli("enqueue", "q", "1", "--key", "k", "--key-until", "ended").strip()
+    options = "--priority 9 --header a=b=c --concurrency-key acme --concurrency-limit 2 --after"
+    job = cli("enqueue", "q", "2", *options.split(), parent, "--json")
+    given = {"priority": 9, "headers": {"a": "b=c"}, "concurrency_key": "acme", "after": [parent]}
+    assert job == job | given | {"state": "blocked"}
+    assert "priority     9" in cli("show", job["id"])
+    assert "priority" not in cli("show", parent)
+    db.execute("UPDATE headrace_jobs.jobs SET lease_until = 'tomorrow' WHERE id = %s", [parent])
+    with pytest.raises(jobs.JobError, match="--running"):
+        cli("cancel", parent)
+    assert cli("cancel", parent, "--running", "--json")["state"] == "active"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_payload_from_a_file_is_stored_digit_for_digit(cli, db, encoding):
     cli("enqueue", "q", "-", input='{"é":\r\n0.10000000000000000001}\r\n'.encode(encoding))
@@ -75,6 +89,7 @@ def test_stored_text_cannot_drive_the_terminal(cli, db):
         (["enqueue", "q", "[" * 5000], "not JSON"),
         (["enqueue", "q", "{}", "--at", "2030-01-01T09:00"], "not a time with a zone"),
         (["enqueue", "q", "{}", "--at", "2030-01-01T09:00Z", "--delay", "1s"], "not both"),
+        (["enqueue", "q", "{}", "--header", "tenant"], "not NAME=VALUE"),
         (["list", "--state", "done"], "The states are"),
         (["list", "--limit", "0"], "from 1 to 10,000"),
     ],

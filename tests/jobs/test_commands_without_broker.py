@@ -50,6 +50,7 @@ def test_the_manifests_need_no_broker_and_kedas_queries_count_what_can_run(db, t
     assert readings() == {"backlog": 4, "arrivals": 2}
 
 
+@pytest.mark.slow
 def test_queues_of_both_kinds_get_the_relay_and_each_its_own_triggers(tmp_path):
     out = generate(tmp_path, f"[jobs]\n[queues.orders]\n{QUEUE}")
     kinds = [

@@ -127,7 +127,7 @@ def test_wait_gives_the_ended_job_or_says_why_it_cannot(url, db):
             assert waiting.result().state == "cancelled"
 
 
-@pytest.mark.parametrize("quiet", [200, 10_000])
+@pytest.mark.parametrize("quiet", [200, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_a_page_of_a_quiet_queue_reads_only_its_own_rows(db, quiet):
     db.execute(
         """INSERT INTO headrace_jobs.jobs (id, queue, payload, run_at, outcome)

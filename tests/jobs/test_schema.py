@@ -92,14 +92,17 @@ def test_version_1_migrates_to_the_schema_that_a_new_database_gets(postgres, url
     assert dumped(restored(postgres)) == dumped(url)
 
 
-async def test_jobs_stored_by_version_1_open_and_the_unfinished_ones_run(postgres, configure, relaying):
+@pytest.mark.parametrize("source", ["rabbitmq", "postgres"])
+async def test_jobs_stored_by_version_1_open_and_the_unfinished_ones_run(
+    postgres, configure, relaying, source
+):
     url, worker = restored(postgres), Worker()
 
     @worker.handler("q")
     async def echo(body, message):
         return [body, message.attempt]
 
-    config = configure({"url": url, "resend_after": "50ms"}, timeout="500ms")
+    config = configure({"url": url, "resend_after": "50ms"}, timeout="500ms", source=source)
     with psycopg.connect(url, autocommit=True) as db:
 
         def stored():
@@ -143,6 +146,15 @@ def test_a_migration_leaves_the_version_that_the_first_release_checks(url, db):
     assert db.execute("SELECT max(version) FROM headrace_jobs.migrations").fetchone() == (1,)
     db.execute("INSERT INTO headrace_jobs.additions (version) VALUES (99)")
     assert jobs.migrate(db) == []
+
+
+def test_the_first_releases_enqueue_works_on_the_migrated_tables(db):
+    statement = """INSERT INTO headrace_jobs.jobs (id, queue, key, payload, run_at, send_at)
+        VALUES (gen_random_uuid(), 'q', 'k', '1', now(), now())
+        ON CONFLICT (queue, key) WHERE key IS NOT NULL DO NOTHING RETURNING id::text"""
+    [(id,)] = db.execute(statement)
+    assert db.execute(statement).fetchall() == []
+    assert jobs.enqueue(db, "q", 2, key="k") == id
 
 
 def test_a_narrow_login_can_do_after_the_migration_what_it_could_before(postgres):

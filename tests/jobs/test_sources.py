@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
+from decimal import Decimal
 
 import psycopg
 import pytest
@@ -18,13 +19,14 @@ from tests.support.waiting import async_until
 
 @pytest.fixture(params=["postgres", pytest.param("rabbitmq", marks=pytest.mark.slow)])
 def serving(request, configure, relaying):
-    """Runs a handler for queue `q` for the length of a block. No poll comes to the rescue."""
+    """Runs a handler or a worker for queue `q` for the length of a block. No poll comes to the rescue."""
 
     @asynccontextmanager
     async def serve(handler, jobs=None, **settings):
         config = configure({"poll_interval": "1h"} | (jobs or {}), source=request.param, **settings)
-        worker = Worker()
-        (worker.batch if "batch_size" in settings else worker.handler)("q")(handler)
+        if not isinstance(worker := handler, Worker):
+            worker = Worker()
+            (worker.batch if "batch_size" in settings else worker.handler)("q")(handler)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(running(worker, config))
             if request.param == "rabbitmq":
@@ -74,6 +76,27 @@ async def test_a_chain_and_a_fan_in_run_in_order_and_read_their_parents_results(
         await reaches(total, "completed")
         late = await reaches(jobs.enqueue(db, "q", "late", after=[total]), "completed")
     assert late.result == "late(total(a(first()),b(first()),c(first())))"
+
+
+async def test_middleware_providers_and_types_serve_jobs_as_they_do_messages(db, serving, reaches):
+    worker, seen = Worker(), []
+
+    @worker.around
+    async def observe(message: Message):
+        seen.append(message.id)
+        yield
+
+    @worker.provide
+    def price() -> Decimal:
+        return Decimal(7)
+
+    @worker.handler("q", type="order.placed")
+    def placed(order: dict, price: Decimal):
+        return order["count"] * int(price)
+
+    async with serving(worker):
+        job = await reaches(jobs.enqueue(db, "q", {"type": "order.placed", "count": 6}), "completed")
+    assert (job.result, seen) == (42, [job.id])
 
 
 async def test_results_too_large_to_load_fail_only_a_child_that_asks_for_them(

@@ -33,7 +33,7 @@ def serving(url):
         queues = {"q": {"source": "postgres", "retry_delays": []} | settings}
         jobs = {"url": url, "poll_interval": "1h"} | (jobs or {})
         config = Config(broker=NOWHERE, jobs=jobs, queues=queues, metrics={"enabled": False})
-        return running(worker_of(handler), config)
+        return running(handler if isinstance(handler, Worker) else worker_of(handler), config)
 
     return serve
 
@@ -79,6 +79,20 @@ async def test_a_job_that_waits_for_a_rate_limit_is_given_back_by_a_drain(db, se
     assert [(job.state, job.attempts) for job in map(jobs.get, [db] * 2, [second, third])] == [
         ("waiting", 0)
     ] * 2
+
+
+async def test_the_suspects_of_a_crashed_batch_do_not_wait_for_another_to_fill(db, serving, reaches):
+    worker, calls = Worker(), []
+
+    @worker.batch("q", size=5, wait="2m")
+    async def insert(rows: list[int]):
+        calls.append(rows)
+
+    ids = jobs.enqueue_many(db, "q", range(2))
+    db.execute("UPDATE headrace_jobs.jobs SET crashes = 1, lease = id, lease_until = now()")
+    async with serving(worker):
+        await reaches(ids[0], "completed"), await reaches(ids[1], "completed")
+    assert sorted(calls) == [[0], [1]]
 
 
 async def test_failures_pause_the_queue_until_a_probe_succeeds_and_use_no_attempt(db, serving, reaches):
