@@ -7,19 +7,22 @@ groups:
         expr: |-
           max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="orders"}) > 0
           and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", vhost="/", queue="orders"}) == 0
+          unless max(headrace_fleet_paused{queue="orders"}) == 1
         for: 2m
         labels:
           severity: critical
           queue: orders
         annotations:
           summary: Messages wait in orders, and nothing consumes it.
-          description: Look for crashing, pending or paused pods, then at the autoscaler's events.
+          description: Look for crashing or pending pods, or a failing dependency, then at the autoscaler's events.
       - alert: HeadraceWaitTooLong
         # The mean wait, or backlog ÷ completions for messages with no timestamp, against max_wait. The window
         # holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
         expr: |-
           sum(rate(headrace_queue_wait_seconds_sum{queue="orders"}[2m])) / sum(rate(headrace_queue_wait_seconds_count{queue="orders"}[2m])) > 30
+          unless max(headrace_fleet_paused{queue="orders"}) == 1
           or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="orders"}) / sum(rate(headrace_messages_total{queue="orders"}[2m])) > 30
+          unless max(headrace_fleet_paused{queue="orders"}) == 1
         for: 5m
         labels:
           severity: warning
@@ -38,7 +41,7 @@ groups:
           queue: orders
         annotations:
           summary: Messages from orders are being dead-lettered.
-          description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+          description: Read them with `headrace dlq summary`, mend the cause, then `headrace dlq redrive`.
       - alert: HeadraceUnsafePolicy
         # Each worker reads the policies of its queues twice a minute.
         expr: max(headrace_unsafe_policies{queue="orders"}) > 0
@@ -49,6 +52,16 @@ groups:
         annotations:
           summary: A policy on the broker can lose messages of orders.
           description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
+      - alert: HeadracePauseForgotten
+        # The pause silences the alerts on its consumers and its wait, so this one takes their place.
+        expr: max(headrace_fleet_paused{queue="orders"}) == 1
+        for: 60m
+        labels:
+          severity: warning
+          queue: orders
+        annotations:
+          summary: orders has been paused for an hour.
+          description: '`headrace status` shows since when, and until when. `headrace resume` ends it.'
       - alert: HeadraceStalled
         # A worker raises the metric after 15s, and the wait here lets a short outage pass.
         expr: max by (reason) (headrace_stalled{queue="orders"}) > 0

@@ -27,6 +27,8 @@ COMMANDS = {
     "declare": "Declare every queue and binding, and exit.",
     "doctor": "Check a live broker against the config.",
     "status": "Count each queue's messages and consumers.",
+    "pause": "Stop a queue's whole fleet from starting messages.",
+    "resume": "End a queue's pause.",
     "dlq": "Group, show, redrive, purge or export dead letters.",
     "bus": "Check, compare and run event rules.",
     "jobs": "Enqueue, relay and inspect PostgreSQL jobs.",
@@ -70,6 +72,10 @@ def _load(name: str) -> click.Command | None:  # noqa: C901
             from headrace.cli.doctor import command
         case "status":
             from headrace.cli.status import command
+        case "pause":
+            from headrace.cli.pause import pause_command as command
+        case "resume":
+            from headrace.cli.pause import resume_command as command
         case "dlq":
             from headrace.cli.dlq import command
         case "bus":

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -10,34 +11,82 @@ from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.cli.tables import echo_table
 from headrace.config import Config
 from headrace.core.errors import HeadraceError
-from headrace.operations.status import statuses
+from headrace.core.text import printable
+from headrace.operations.reports import collect_reports, running_messages
+from headrace.operations.status import Status, statuses
+from headrace.telemetry.reports import Report
 
 _COUNTS = ("waiting", "active", "delayed", "suspect", "dead", "consumers")
+_SHOWN_MESSAGES = 50
 
 
 @click.command("status")
 @click.argument("queues", metavar="[QUEUE]...", nargs=-1)
+@click.option("--active", is_flag=True, help="Also list the workers and their running messages. Takes 4 s.")
 @config_option
 @json_option
-def command(queues: tuple[str, ...], config_path: Path | None, as_json: bool) -> None:
+def command(queues: tuple[str, ...], active: bool, config_path: Path | None, as_json: bool) -> None:
     """Count the waiting, active, delayed and dead messages, and the consumers, of each queue.
 
     Without a name, it shows the config's queues, or else all that Headrace declared.
 
     \b
     Example:
-      headrace status orders
+      headrace status orders --active
     """
-    found, warnings = asyncio.run(statuses(Config.load(config_path), queues))
-    rows = [asdict(status) for status in found]
+    config = Config.load(config_path)
+    found, warnings = asyncio.run(statuses(config, queues))
+    fleets = {}
+    if active:
+        fleets = asyncio.run(
+            collect_reports(config, [each.queue for each in found if each.exists is not False])
+        )
+    rows = [_row(status) | (_fleet(fleets.get(status.queue, [])) if active else {}) for status in found]
     if as_json:
         echo_json({"queues": rows})
     else:
         columns = ("queue", *_COUNTS, *(["blocked"] if any("blocked" in row for row in rows) else []))
         echo_table(columns, [{"blocked": 0} | row for row in rows if row["exists"] is not False])
+        for status, row in zip(found, rows, strict=True):
+            if status.pause:
+                click.echo(f"\n{printable(status.queue)} is {status.pause}.")
+            if status.queue in fleets:
+                _echo_fleet(row)
+    for status in found:
+        if status.consumers and fleets.get(status.queue) == []:
+            warnings.append(
+                f"{status.queue} has consumers, but none reports. They may be of an older release, lack a "
+                "permission that `headrace doctor` names, or serve an adopted queue that declares nothing."
+            )
     for warning in warnings:
         warn(warning)
     if missing := [repr(status.queue) for status in found if status.exists is False]:
         raise HeadraceError(
             f"The broker has no queue {', '.join(missing)}. A worker declares it at its start."
         )
+
+
+def _row(status: Status) -> dict[str, Any]:
+    row = asdict(status)
+    del row["pause"]
+    return row | status.pause.as_json() if status.pause else row
+
+
+def _fleet(reports: list[Report]) -> dict[str, Any]:
+    shown = {"worker", "slots", "running", "buffered", "calls_per_second", "stall"}
+    return {
+        "workers": [report.model_dump(include=shown) | {"state": report.state} for report in reports],
+        "running": [each.model_dump() | {"worker": worker} for worker, each in running_messages(reports)],
+    }
+
+
+def _echo_fleet(row: dict[str, Any]) -> None:
+    workers, running = row["workers"], row["running"][:_SHOWN_MESSAGES]
+    click.echo(f"\nWorkers of {printable(row['queue'])}:{'' if workers else ' none reports.'}")
+    if workers:
+        columns = ("worker", "state", "running", "slots", "buffered", "rate", "stall")
+        echo_table(columns, [each | {"rate": f"{each['calls_per_second']:,.1f}/s"} for each in workers])
+    if running:
+        click.echo(f"\nThe oldest {len(running):,} of {sum(each['running'] for each in workers):,} running:")
+        aged = [each | {"age": f"{each['age_seconds']:,.1f}s"} for each in running]
+        echo_table(("id", "age", "attempt", "worker"), aged)

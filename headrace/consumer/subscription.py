@@ -1,6 +1,7 @@
 """One queue's consumer, kept in the state that is wanted through every loss of channel or connection."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from headrace.config.topology import topology
 from headrace.consumer.intake import Intake
 from headrace.consumer.losses import Losses
 from headrace.core.errors import BrokerError, ConfigError
+from headrace.core.pauses import LONGEST_POLL_SECONDS
 from headrace.core.timing import Backoff
 from headrace.engine.scheduler import Scheduler
 from headrace.telemetry.outage import Outage
@@ -102,6 +104,11 @@ class Subscription:
             self._changed.clear()
             if self._stopping and self._settings.single_active_consumer:
                 return  # a cancel would activate the next consumer while we still hold messages
+            if self._in_force and self._scheduler.is_paused and self._settings.single_active_consumer:
+                await self._leave_in_order(channel)
+                if self.channel is None:
+                    return
+                continue
             if self._in_force != self._wanted:
                 await self._resubscribe(channel)
                 continue
@@ -127,6 +134,25 @@ class Subscription:
         else:
             self._scheduler.give_back()
 
+    async def _leave_in_order(self, channel: ReceivingChannel) -> None:
+        """Pause an ordered queue. Only a close returns what is held in order, so the channel is given up.
+
+        Each return counts against the delivery limit. So a worker that holds messages first waits for
+        the standbys to leave, or each of them would take the messages and return them in its turn.
+        """
+        standbys_left_at = time.monotonic() + LONGEST_POLL_SECONDS + 1
+        while (activity := self._scheduler.activity()).has_work and (
+            activity.running or activity.settling or time.monotonic() < standbys_left_at
+        ):
+            if await self._changes_within(0.1):
+                return
+        with suppress(BrokerError):
+            await channel.let_acks_land(self._queue)
+        if not self._changed.is_set():
+            self.channel, self._in_force = None, 0
+            await channel.close()
+            self._scheduler.forget_lost()
+
     async def _watch(self, channel: ReceivingChannel) -> None:
         """Wait for a change. Raises if messages wait in the queue while this idle consumer gets none."""
         may_stand_by = self._settings.single_active_consumer or not self._settings.declare
@@ -141,7 +167,10 @@ class Subscription:
 
     async def _probe(self, channel: ReceivingChannel) -> None:
         """While paused we hold nothing, so no consumer timeout can strike. Now and then, try one message."""
-        assert self._settings.pause
+        if self._settings.pause is None or self._scheduler.is_paused_on_purpose:
+            self._scheduler.give_back()
+            await self._changed.wait()
+            return
         if await self._changes_within(self._settings.pause.probe_interval):
             return
         activity = self._scheduler.activity()

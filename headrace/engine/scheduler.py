@@ -19,6 +19,7 @@ from headrace.engine.stalls import Activity
 
 log = logging.getLogger("headrace")
 
+ON_PURPOSE = "on purpose"  # the reason for a pause that a person asked for
 RETURN_SOON = Postpone(1.0, give_back=True)  # the wait keeps a message that comes straight back from spinning
 _EXPIRED = DeadLetter(Failure("expired", "the message expired before the attempt could start"))
 
@@ -71,6 +72,11 @@ class Scheduler:
     @property
     def is_paused(self) -> bool:
         return bool(self._pauses)
+
+    @property
+    def is_paused_on_purpose(self) -> bool:
+        """Whether a person asked for the pause, in which case there are no probes."""
+        return ON_PURPOSE in self._pauses
 
     @property
     def is_stopping(self) -> bool:
@@ -236,12 +242,14 @@ class Scheduler:
             self._pauses.discard(reason)
         if not self._pauses and not self._stopping:
             self._giving_back, self._probe = False, None
+        elif self.is_paused_on_purpose:
+            self._probe = None
         self.on_pause()
         self._start_waiting()
 
     def probe(self, delivery: Delivery) -> None:
         """Offer a message that may start during a pause."""
-        self._probe = None if self._stopping else delivery
+        self._probe = None if self._stopping or self.is_paused_on_purpose else delivery
         self.offer(delivery, first=True)
 
     def hold(self, held: bool) -> None:

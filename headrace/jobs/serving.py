@@ -14,6 +14,7 @@ from headrace.core.tasks import Background
 from headrace.engine.scheduler import Scheduler
 from headrace.jobs.database import DatabaseError, DatabaseRefused
 from headrace.jobs.notices import CANCELLING
+from headrace.jobs.pauses import JobsPause
 from headrace.jobs.recording import Recorder
 from headrace.jobs.relayed import RelayedJobs
 from headrace.jobs.reports import ReportWriter
@@ -62,6 +63,9 @@ class WorkerJobs:
 
     def outlet(self, queue: str) -> ReportWriter:
         return ReportWriter(queue, self._recorder.database)
+
+    def pause_store(self, queue: str) -> JobsPause:
+        return JobsPause(queue, self._recorder.database)
 
     async def run(
         self,

@@ -127,7 +127,7 @@ class PostgresSource:
     async def _probe(self) -> float:
         """While paused we hold nothing, and try one job now and then. Returns the seconds until the next."""
         self._scheduler.give_back()
-        if (pause := self._settings.pause) is None:
+        if (pause := self._settings.pause) is None or self._scheduler.is_paused_on_purpose:
             return self._poll_interval
         if self._probe_at is None or time.monotonic() >= self._probe_at:
             if self._probe_at is not None and not self._held:

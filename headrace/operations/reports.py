@@ -14,7 +14,7 @@ from headrace.config.scaling import MAX_REPLICAS
 from headrace.core.errors import BrokerError, HeadraceError
 from headrace.core.tasks import Background
 from headrace.core.timing import Backoff
-from headrace.telemetry.reports import FRESH_SECONDS, Report, ReportsRefused
+from headrace.telemetry.reports import FRESH_SECONDS, Report, ReportsRefused, Running
 
 ROUND_SECONDS = REPORT_SECONDS + 1.5  # for every worker to notice a reader, connect and report
 
@@ -108,6 +108,12 @@ async def collect_reports(config: Config, queues: Iterable[str]) -> dict[str, li
                     raise fleet.problem
                 await asyncio.sleep(0.05)
         return {queue: fleet.reports() for queue, fleet in fleets.items()}
+
+
+def running_messages(reports: Iterable[Report]) -> list[tuple[str, Running]]:
+    """What the workers list as running, each with its worker's name, oldest first."""
+    listed = ((report.worker, message) for report in reports for message in report.oldest)
+    return sorted(listed, key=lambda pair: -pair[1].age_seconds)
 
 
 def handler_seconds(reports: Sequence[Report]) -> float | None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.amqp import delays, management
 from headrace.amqp.declare import count
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, Closed
 from headrace.amqp.link import Link
+from headrace.amqp.pauses import BrokerPause
 from headrace.amqp.policies import governing
 from headrace.config import Config, topology
 from headrace.config.broker import BrokerConfig
@@ -16,6 +17,8 @@ from headrace.config.bus import held_queue, unmatched_queue
 from headrace.config.fields import is_companion
 from headrace.config.policies import hazards
 from headrace.core.errors import BrokerError, ConfigError
+from headrace.core.pauses import Pause
+from headrace.operations.pause import read_pause
 from headrace.telemetry.reports import FRESH_SECONDS, Report
 
 Listing = dict[str, dict[str, Any]]  # what the management API says of each queue, by name
@@ -33,6 +36,7 @@ class Status:
     suspect: int | None
     dead: int | None
     consumers: int | None
+    pause: Pause | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -56,16 +60,18 @@ async def statuses(config: Config, queues: Sequence[str]) -> tuple[list[Status],
 async def _from_postgres(config: Config, queue: str) -> JobsStatus:
     from headrace.jobs.counts import count_by_state
     from headrace.jobs.database import database_of
+    from headrace.jobs.pauses import JobsPause
     from headrace.jobs.reports import ReportReader
 
     async with database_of(queue, config.jobs, "status") as database:
         states = await count_by_state(database, queue)
+        pause = await JobsPause(queue, database).read()
         reports = map(Report.decode, await ReportReader(queue, database, FRESH_SECONDS).read())
     workers = sum(not (report.stopping or report.paused) for report in reports if report)
     waiting, active, delayed, suspect, failed, blocked = (
         states.get(state, 0) for state in ("waiting", "active", "delayed", "suspect", "failed", "blocked")
     )
-    return JobsStatus(queue, True, waiting, active, delayed, suspect, failed, workers, blocked)
+    return JobsStatus(queue, True, waiting, active, delayed, suspect, failed, workers, blocked, pause=pause)
 
 
 async def _from_broker(config: Config, queues: Sequence[str]) -> tuple[list[Status], list[str]]:
@@ -148,6 +154,9 @@ class _Counts:
                 self.warnings.append(f"{queue}: its counts are unknown: {error}.")
             return details.get("messages_ready"), details.get("consumers")
 
+    async def pause_of(self, queue: str) -> Pause | None:
+        return await read_pause(BrokerPause(queue, self._link))
+
     async def waiting(self, *queues: str) -> int | None:
         return _total([(await self.of(queue) or (0, 0))[0] for queue in queues])
 
@@ -180,6 +189,7 @@ async def _status(counts: _Counts, config: Config, queue: str) -> Status:
         await counts.waiting(suspects),
         _total([await counts.waiting(dead), counts.resting(dead)]),
         consumers,
+        pause=await counts.pause_of(queue),
     )
 
 

@@ -23,6 +23,9 @@ class ScalerMetrics(Collector):
             "headrace_scaler_saturated", "1 if more pods add nothing.", labels=_QUEUE
         )
         blind = GaugeMetricFamily("headrace_scaler_blind", "1 while it has no answer.", labels=_QUEUE)
+        paused = GaugeMetricFamily(
+            "headrace_scaler_paused", "1 while `headrace pause` is in force.", labels=_QUEUE
+        )
         workers = GaugeMetricFamily(
             "headrace_scaler_workers", "Workers, by whether they report.", labels=["queue", "state"]
         )
@@ -38,5 +41,6 @@ class ScalerMetrics(Collector):
             seconds.add_metric([queue], answer.handler_seconds)
             saturated.add_metric([queue], answer.saturated)
             blind.add_metric([queue], answer.blind)
+            paused.add_metric([queue], scaler.pause is not None)
             malformed.add_metric([queue], scaler.fleet.malformed)
-        yield from (replicas, seconds, saturated, blind, workers, malformed)
+        yield from (replicas, seconds, saturated, blind, paused, workers, malformed)

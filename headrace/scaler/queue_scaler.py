@@ -12,7 +12,9 @@ from headrace.capacity.rule import Answer, Rule
 from headrace.capacity.samples import SAMPLE_SECONDS, Sample
 from headrace.capacity.scaling import SYNC_SECONDS, RuleSettings
 from headrace.core.errors import HeadraceError
+from headrace.core.pauses import Pause, PauseStore
 from headrace.core.timing import Throttle
+from headrace.operations.pause import read_pause
 from headrace.operations.reports import FleetReports
 from headrace.scaler.depth import Depth, DepthReader, NoSuchQueue
 
@@ -35,11 +37,22 @@ class QueueScaler:
     """
 
     def __init__(
-        self, queue: str, settings: RuleSettings, depth: DepthReader, fleet: FleetReports, batch_size: int = 1
+        self,
+        queue: str,
+        settings: RuleSettings,
+        depth: DepthReader,
+        fleet: FleetReports,
+        batch_size: int = 1,
+        *,
+        pauses: PauseStore | None = None,
     ) -> None:
         self.queue = queue
         self.fleet = fleet
         self.reporting = self.silent = 0  # workers, at the last sample
+        self.pause: Pause | None = None
+        self._pauses = pauses
+        self._pause_due_at = 0.0
+        self._most_while_paused: int | None = None
         self._rule = Rule(settings)
         self._batch_size = batch_size
         self._depth = depth
@@ -65,6 +78,9 @@ class QueueScaler:
         try:
             async with asyncio.timeout(FRESH_SECONDS):
                 depth = await self._depth.read()
+                if self._pauses and time.monotonic() >= self._pause_due_at:
+                    self.pause = await read_pause(self._pauses)
+                    self._pause_due_at = time.monotonic() + self._pauses.poll_seconds - SAMPLE_SECONDS
         except (HeadraceError, TimeoutError) as error:
             is_missing, why = isinstance(error, NoSuchQueue), str(error).rstrip(".") or "no answer"
             self._keep(_blind(self._last.answer, f"The queue cannot be read ({why})"), is_ready=is_missing)
@@ -82,9 +98,18 @@ class QueueScaler:
         loads, paused = [report.load for report in reports], sum(report.paused for report in reports)
         if reports:
             self._follow_batch_size(median_low(report.batch_size for report in reports))
-        self._rule.observe(Sample.of(now, depth.waiting, depth.workers, loads, paused))
+        sample = Sample.of(now, depth.waiting, depth.workers, loads, paused)
+        self._rule.observe(sample._replace(paused=True) if self.pause else sample)
         self.reporting, self.silent = len(reports), max(0, depth.workers - len(reports))
         answer = self._rule.answer(now)
+        if not self.pause:
+            self._most_while_paused = None
+        else:
+            # A rollout's extra pods report too, and holding on to them would grow the fleet with each.
+            if self._most_while_paused is None:
+                self._most_while_paused = sample.pods
+            reason = f"The queue is {self.pause}, so the fleet does not grow."
+            answer = answer._replace(replicas=min(answer.replicas, self._most_while_paused), reason=reason)
         if fleet.problem:
             return answer._replace(reason=f"{answer.reason} Reports cannot be read: {fleet.problem}")
         return answer

@@ -14,6 +14,7 @@ from headrace.config import Config
 from headrace.config.topology import work_queues
 from headrace.core.errors import ConfigError, did_you_mean
 from headrace.core.tasks import Background
+from headrace.operations.pause import open_store
 from headrace.operations.reports import FleetReports, watch_reports
 from headrace.scaler.depth import DepthReader, PartitionedDepth, PostgresDepth, RabbitDepth
 from headrace.scaler.metrics import ScalerMetrics
@@ -42,9 +43,15 @@ class Scaler:
             fleets = await stack.enter_async_context(watch_reports(self._config, self._planned))
             link = await stack.enter_async_context(Link(self._config.broker, "scaler"))
             depths = {queue: self._depth_of(fleet, link, stack) for queue, fleet in fleets.items()}
+            stores = {
+                queue: await stack.enter_async_context(open_store(self._config, queue, link))
+                for queue in fleets
+            }
             background = await stack.enter_async_context(Background())
             for queue, (rule, batch_size) in self._planned.items():
-                self._scalers[queue] = QueueScaler(queue, rule, depths[queue], fleets[queue], batch_size)
+                self._scalers[queue] = QueueScaler(
+                    queue, rule, depths[queue], fleets[queue], batch_size, pauses=stores[queue]
+                )
                 background.start(f"{queue}: sampling", self._scalers[queue].run)
             REGISTRY.register(collector := ScalerMetrics(self._scalers.values()))
             stack.callback(REGISTRY.unregister, collector)

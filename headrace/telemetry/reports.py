@@ -64,6 +64,13 @@ class Report(_Model):
     def load(self) -> Load:
         return Load(*(getattr(self, name) for name in Load._fields))
 
+    @property
+    def state(self) -> str:
+        """One word for what the worker is doing."""
+        states = {"stopping": self.stopping, "stalled": self.stall, "paused": self.paused}
+        otherwise = "busy" if self.running or self.calls_per_second else "idle"
+        return next((word for word, holds in states.items() if holds), otherwise)
+
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
 

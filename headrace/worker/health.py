@@ -32,9 +32,10 @@ class Health:
         return not self._is_blocked() and not any(stall.needs_restart for stall in stalls)
 
     def is_ready(self) -> bool:
-        """Whether every queue is being consumed, and none is stalled."""
+        """Whether every queue is being consumed or is paused on purpose, and none is stalled."""
         return bool(self._runners) and all(
-            runner.source.is_consuming and not self.stall_of(runner) for runner in self._runners
+            (runner.source.is_consuming or runner.pauses.is_standing_by) and not self.stall_of(runner)
+            for runner in self._runners
         )
 
     async def watch(self, runners: Sequence[QueueRunner]) -> None:

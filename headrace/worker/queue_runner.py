@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from headrace.amqp.endpoints import first_address
+from headrace.amqp.pauses import BrokerPause
 from headrace.amqp.reports import ReportSender
 from headrace.capacity.sizing import Sizing
 from headrace.config import Config
@@ -17,6 +18,7 @@ from headrace.config.topology import topology
 from headrace.consumer.partitions import PartitionedSource
 from headrace.consumer.replies import Replies
 from headrace.consumer.source import Links, RabbitSource
+from headrace.core.errors import HeadraceError
 from headrace.core.message import Message
 from headrace.engine.isolation import IsolationLock
 from headrace.engine.partition_scheduler import PartitionScheduler
@@ -29,6 +31,7 @@ from headrace.engine.source import Source
 from headrace.telemetry import metrics
 from headrace.telemetry.outage import Outage
 from headrace.worker.application import Adapter
+from headrace.worker.pausing import PauseWatch
 from headrace.worker.reporting import Outlet
 from headrace.worker.scheduling import schedule
 from headrace.worker.stages import Jobs, reporting_to_sentry, traced, with_jobs
@@ -86,18 +89,31 @@ class QueueRunner:
         if settings.source == "postgres":
             self.source = shared.jobs.source(queue, self.scheduler)
             self.outlet = shared.jobs.outlet(queue)
+            store = shared.jobs.pause_store(queue)
         else:
             self.source = self._broker_source()
-            if is_measured or topology(queue, settings).queues:  # one that declares nothing goes on doing so
+            # One that declares nothing goes on doing so.
+            declares = is_measured or bool(topology(queue, settings).queues)
+            store = BrokerPause(queue, shared.links.consuming, tidies=declares)
+            if declares:
                 self.outlet = ReportSender(
                     queue, shared.links.consuming, shared.links.copying, always=is_measured
                 )
+        self.pauses = PauseWatch(queue, store, self.scheduler)
         _export(queue, self.scheduler)
         metrics.CONFIGURED.labels(queue).set(settings.handler_time)
 
     async def prepare(self) -> None:
         await self.source.prepare()
         await self._pipeline.start(self.scheduler.keep_slot)
+
+    async def look_for_pause(self) -> None:
+        """Call it before the source starts. A worker may start while PostgreSQL is down."""
+        try:
+            await self.pauses.look()
+        except HeadraceError:
+            if self.settings.source != "postgres":  # whose claims keep to the pause by themselves
+                raise
 
     async def drain(self) -> Drained:
         """Stop taking messages, finish those that are running, and close the source."""

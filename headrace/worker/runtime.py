@@ -82,7 +82,10 @@ class Runtime:
 
     async def _consume(self, background: Background) -> None:
         for runner in self.runners:
+            await runner.look_for_pause()
+        for runner in self.runners:
             runner.source.start(background)
+            background.start(f"{runner.queue}: watching for a pause", runner.pauses.run)
         background.start("Watching for stalls", partial(self.health.watch, self.runners))
         stopping = asyncio.Event()
         if companion := self._application.companion:

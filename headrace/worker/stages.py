@@ -12,6 +12,7 @@ from headrace.config.jobs import missing_url
 from headrace.core.job_marks import job_of
 from headrace.core.message import Message
 from headrace.core.outcomes import Attempt, DeadLetter, Delay, Outcome
+from headrace.core.pauses import PauseStore
 from headrace.core.timing import Throttle
 from headrace.engine.failures import exception_of
 from headrace.engine.scheduler import RETURN_SOON, Scheduler
@@ -37,6 +38,9 @@ class Jobs(Protocol):
 
     def outlet(self, queue: str) -> Outlet:
         """Where such a queue's reports go."""
+
+    def pause_store(self, queue: str) -> PauseStore:
+        """Where such a queue's pause is kept."""
 
 
 def traced(queue: str, attempt: Attempt, *, server: tuple[str, int] | None = None) -> Attempt:
@@ -113,4 +117,7 @@ class _NoJobs:
         raise missing_url(queue)
 
     def outlet(self, queue: str) -> Outlet:
+        raise missing_url(queue)
+
+    def pause_store(self, queue: str) -> PauseStore:
         raise missing_url(queue)

@@ -52,19 +52,22 @@ spec:
           expr: |-
             max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="orders"}) > 0
             and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", namespace="shop", vhost="/", queue="orders"}) == 0
+            unless max(headrace_fleet_paused{namespace="shop", queue="orders"}) == 1
           for: 2m
           labels:
             severity: critical
             queue: orders
           annotations:
             summary: Messages wait in orders, and nothing consumes it.
-            description: Look for crashing, pending or paused pods, then at the autoscaler's events.
+            description: Look for crashing or pending pods, or a failing dependency, then at the autoscaler's events.
         - alert: HeadraceWaitTooLong
           # The mean wait, or backlog ÷ completions for messages with no timestamp, against max_wait. The
           # window holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
           expr: |-
             sum(rate(headrace_queue_wait_seconds_sum{namespace="shop", queue="orders"}[2m])) / sum(rate(headrace_queue_wait_seconds_count{namespace="shop", queue="orders"}[2m])) > 30
+            unless max(headrace_fleet_paused{namespace="shop", queue="orders"}) == 1
             or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="orders"}) / sum(rate(headrace_messages_total{namespace="shop", queue="orders"}[2m])) > 30
+            unless max(headrace_fleet_paused{namespace="shop", queue="orders"}) == 1
           for: 5m
           labels:
             severity: warning
@@ -83,7 +86,7 @@ spec:
             queue: orders
           annotations:
             summary: Messages from orders are being dead-lettered.
-            description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+            description: Read them with `headrace dlq summary`, mend the cause, then `headrace dlq redrive`.
         - alert: HeadraceUnsafePolicy
           # Each worker reads the policies of its queues twice a minute.
           expr: max(headrace_unsafe_policies{namespace="shop", queue="orders"}) > 0
@@ -94,6 +97,16 @@ spec:
           annotations:
             summary: A policy on the broker can lose messages of orders.
             description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
+        - alert: HeadracePauseForgotten
+          # The pause silences the alerts on its consumers and its wait, so this one takes their place.
+          expr: max(headrace_fleet_paused{namespace="shop", queue="orders"}) == 1
+          for: 60m
+          labels:
+            severity: warning
+            queue: orders
+          annotations:
+            summary: orders has been paused for an hour.
+            description: '`headrace status` shows since when, and until when. `headrace resume` ends it.'
         - alert: HeadraceStalled
           # A worker raises the metric after 15s, and the wait here lets a short outage pass.
           expr: max by (reason) (headrace_stalled{namespace="shop", queue="orders"}) > 0
@@ -179,19 +192,22 @@ spec:
           expr: |-
             max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="notifications"}) > 0
             and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", namespace="shop", vhost="/", queue="notifications"}) == 0
+            unless max(headrace_fleet_paused{namespace="shop", queue="notifications"}) == 1
           for: 2m
           labels:
             severity: critical
             queue: notifications
           annotations:
             summary: Messages wait in notifications, and nothing consumes it.
-            description: Look for crashing, pending or paused pods, then at the autoscaler's events.
+            description: Look for crashing or pending pods, or a failing dependency, then at the autoscaler's events.
         - alert: HeadraceWaitTooLong
           # The mean wait, or backlog ÷ completions for messages with no timestamp, against max_wait. The
           # window holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
           expr: |-
             sum(rate(headrace_queue_wait_seconds_sum{namespace="shop", queue="notifications"}[2m])) / sum(rate(headrace_queue_wait_seconds_count{namespace="shop", queue="notifications"}[2m])) > 300
+            unless max(headrace_fleet_paused{namespace="shop", queue="notifications"}) == 1
             or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", namespace="shop", vhost="/", queue="notifications"}) / sum(rate(headrace_messages_total{namespace="shop", queue="notifications"}[2m])) > 300
+            unless max(headrace_fleet_paused{namespace="shop", queue="notifications"}) == 1
           for: 5m
           labels:
             severity: warning
@@ -210,7 +226,7 @@ spec:
             queue: notifications
           annotations:
             summary: Messages from notifications are being dead-lettered.
-            description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+            description: Read them with `headrace dlq summary`, mend the cause, then `headrace dlq redrive`.
         - alert: HeadraceUnsafePolicy
           # Each worker reads the policies of its queues twice a minute.
           expr: max(headrace_unsafe_policies{namespace="shop", queue="notifications"}) > 0
@@ -221,6 +237,16 @@ spec:
           annotations:
             summary: A policy on the broker can lose messages of notifications.
             description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
+        - alert: HeadracePauseForgotten
+          # The pause silences the alerts on its consumers and its wait, so this one takes their place.
+          expr: max(headrace_fleet_paused{namespace="shop", queue="notifications"}) == 1
+          for: 60m
+          labels:
+            severity: warning
+            queue: notifications
+          annotations:
+            summary: notifications has been paused for an hour.
+            description: '`headrace status` shows since when, and until when. `headrace resume` ends it.'
         - alert: HeadraceStalled
           # A worker raises the metric after 15s, and the wait here lets a short outage pass.
           expr: max by (reason) (headrace_stalled{namespace="shop", queue="notifications"}) > 0

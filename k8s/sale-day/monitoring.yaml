@@ -33,19 +33,22 @@ spec:
           expr: |-
             max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="checkout"}) > 0
             and max({__name__=~"rabbitmq_(detailed_)?queue_consumers", vhost="/", queue="checkout"}) == 0
+            unless max(headrace_fleet_paused{queue="checkout"}) == 1
           for: 2m
           labels:
             severity: critical
             queue: checkout
           annotations:
             summary: Messages wait in checkout, and nothing consumes it.
-            description: Look for crashing, pending or paused pods, then at the autoscaler's events.
+            description: Look for crashing or pending pods, or a failing dependency, then at the autoscaler's events.
         - alert: HeadraceWaitTooLong
           # The mean wait, or backlog ÷ completions for messages with no timestamp, against max_wait. The
           # window holds two of the slowest messages, and so does `for`: until one ends, the rate is 0.
           expr: |-
             sum(rate(headrace_queue_wait_seconds_sum{queue="checkout"}[2m])) / sum(rate(headrace_queue_wait_seconds_count{queue="checkout"}[2m])) > 30
+            unless max(headrace_fleet_paused{queue="checkout"}) == 1
             or max({__name__=~"rabbitmq_(detailed_)?queue_messages_ready", vhost="/", queue="checkout"}) / sum(rate(headrace_messages_total{queue="checkout"}[2m])) > 30
+            unless max(headrace_fleet_paused{queue="checkout"}) == 1
           for: 5m
           labels:
             severity: warning
@@ -64,7 +67,7 @@ spec:
             queue: checkout
           annotations:
             summary: Messages from checkout are being dead-lettered.
-            description: Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.
+            description: Read them with `headrace dlq summary`, mend the cause, then `headrace dlq redrive`.
         - alert: HeadraceUnsafePolicy
           # Each worker reads the policies of its queues twice a minute.
           expr: max(headrace_unsafe_policies{queue="checkout"}) > 0
@@ -75,6 +78,16 @@ spec:
           annotations:
             summary: A policy on the broker can lose messages of checkout.
             description: "`headrace doctor` and the worker's log name the policy, and give a corrected pattern."
+        - alert: HeadracePauseForgotten
+          # The pause silences the alerts on its consumers and its wait, so this one takes their place.
+          expr: max(headrace_fleet_paused{queue="checkout"}) == 1
+          for: 60m
+          labels:
+            severity: warning
+            queue: checkout
+          annotations:
+            summary: checkout has been paused for an hour.
+            description: '`headrace status` shows since when, and until when. `headrace resume` ends it.'
         - alert: HeadraceStalled
           # A worker raises the metric after 15s, and the wait here lets a short outage pass.
           expr: max by (reason) (headrace_stalled{queue="checkout"}) > 0

@@ -14,6 +14,8 @@ from headrace import Config, ConfigError, Message, Retry, Worker, jobs
 from headrace.jobs import NewJob, claims
 from headrace.jobs.database import Database
 from headrace.local.ports import HOST, free_port
+from headrace.operations.pause import pause, resume
+from headrace.operations.status import statuses
 from tests.support.proxy import Proxy
 from tests.support.running import counter, fill, has_ready, running
 from tests.support.waiting import async_until
@@ -298,3 +300,25 @@ async def test_random_graphs_and_keys_keep_their_order_and_limits_through_cancel
             await mine.rollback()
         await async_until(retry_what_has_stopped)
     assert broken == []
+
+
+@pytest.mark.slow
+async def test_a_pause_holds_at_once_binds_a_new_worker_and_ends_by_hand_or_by_itself(
+    db, url, serving, reaches
+):
+    config = Config(broker=NOWHERE, jobs={"url": url}, queues={"q": {"source": "postgres"}})
+
+    async def handle():
+        pass
+
+    first = await pause(config, "q")
+    id = jobs.enqueue(db, "q", {})
+    async with serving(handle, {"poll_interval": "1s"}, pause={"probe_interval": "1ms"}) as runtime:
+        assert runtime.runners[0].scheduler.is_paused_on_purpose and runtime.health.is_ready()
+        [status], _ = await statuses(config, [])
+        assert (status.pause, status.waiting) == (first, 1)
+        assert await resume(config, "q") and not await resume(config, "q")
+        assert (await reaches(id, "completed")).attempts == 1
+        timed = await pause(config, "q", 2)
+        await reaches(jobs.enqueue(db, "q", {}), "completed")
+        assert timed.is_over

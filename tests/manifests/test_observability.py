@@ -13,6 +13,7 @@ from headrace.local.workers import WorkerGroup
 from headrace.manifests.dashboard import dashboard
 from headrace.manifests.dashboard.rows import ROWS
 from headrace.manifests.promql import Scope
+from headrace.operations.pause import pause
 from tests.manifests.helpers import AWKWARD_NAMES, ROOT, generate, load, only, run
 from tests.manifests.prometheus import as_grafana_sends, hurried, scraping
 from tests.support.proxy import Proxy
@@ -39,6 +40,7 @@ FOREIGN = {
     "kube_horizontalpodautoscaler_spec_max_replicas",
 }
 OF_A_SICK_WORKER = {"HeadraceStalled", "HeadraceHandlersStuck", "HeadraceUnsafePolicy"}
+FORGOTTEN = "HeadracePauseForgotten"
 QUERIES = [query for row in ROWS.values() for panel in row for query in panel.queries.values()]
 
 
@@ -119,7 +121,7 @@ async def go_wrong(prometheus, publisher, proxy):
 
     await async_until(stormy, timeout=120)
     fired = {name for name, _ in prometheus.fired()}
-    assert fired == {rule["name"] for rule in prometheus.rules()} - OF_A_SICK_WORKER
+    assert fired == {rule["name"] for rule in prometheus.rules()} - OF_A_SICK_WORKER - {FORGOTTEN}
 
 
 @pytest.mark.slow
@@ -136,6 +138,22 @@ async def test_a_worker_that_is_stuck_and_under_a_harmful_policy_raises_its_aler
             lambda: prometheus.fired() == {(name, "q") for name in OF_A_SICK_WORKER}, timeout=120
         )
         assert prometheus.ever('ALERTS{alertname="HeadraceStalled", reason="handlers"}')
+
+
+@pytest.mark.slow
+async def test_a_pause_raises_one_alert_in_place_of_those_on_the_backlog(vhost, app, tmp_path):
+    await fill(vhost.config(), "q", range(5))
+    await pause(vhost.config(), "q")
+    worker = app.start(
+        vhost, '@worker.handler("q")\ndef handle():\n    pass', f'[broker]\nurl = "{vhost.url}"'
+    )
+    run("dashboards", "--config", tmp_path / "headrace.toml", "--output", tmp_path / "monitoring")
+    rules = hurried((tmp_path / "monitoring/alerts.yaml").read_text())
+    with scraping(
+        tmp_path, rules, workers=[worker.port], brokers=[vhost.broker.prometheus_port]
+    ) as prometheus:
+        await async_until(lambda: (FORGOTTEN, "q") in prometheus.fired(), timeout=120)
+        assert prometheus.fired(since=time.time() - 10) == {(FORGOTTEN, "q")}
 
 
 def alternatives(prometheus):

@@ -8,6 +8,7 @@ import pytest
 from headrace.capacity.fleets import plan_fleets
 from headrace.config import Config
 from headrace.core.errors import BrokerError
+from headrace.core.pauses import Pause
 from headrace.operations import reports as reading
 from headrace.operations.reports import FleetReports
 from headrace.scaler import queue_scaler
@@ -28,7 +29,11 @@ class World:
         (fleet,) = plan_fleets(Config(queues={"q": queue}, redis={"url": "redis://localhost"}))
         self.fleet = FleetReports("q")
         self.fleet.on_listening()
-        self.scaler = QueueScaler("q", fleet.scaling.rule, self, self.fleet)
+        self.pause, pauses = None, SimpleNamespace(read=self.read_pause, poll_seconds=2)
+        self.scaler = QueueScaler("q", fleet.scaling.rule, self, self.fleet, pauses=pauses)
+
+    async def read_pause(self):
+        return self.pause
 
     async def read(self):
         if self.error:
@@ -73,6 +78,18 @@ async def test_the_answer_follows_the_measured_time_and_not_the_configured_one(w
     world.consumers = 8
     answer = await world.run(60, 8, **busy(50, seconds))
     assert math.ceil(answer.replicas) == pods and answer.handler_seconds == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize("pods", [0, 3])
+async def test_a_pause_holds_the_fleet_through_a_rollout_and_also_at_zero(world, pods):
+    world.consumers = pods
+    await world.run(30, pods)
+    world.pause, world.consumers = Pause(), 0
+    assert (await world.run(30, pods, growth=500, paused=True)).replicas == pods
+    surging = await world.run(30, pods + 1, growth=500, paused=True)
+    assert surging.replicas == pods and "paused" in surging.reason and world.gauges()["paused"] == 1
+    world.pause, world.consumers = None, pods
+    assert (await world.run(5, pods, growth=500)).replicas > pods
 
 
 async def test_calls_of_minutes_count_before_any_has_ended(world):

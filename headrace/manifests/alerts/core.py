@@ -19,12 +19,35 @@ def queue_alerts(fleet: Fleet, scope: Scope) -> Iterator[Alert]:
     if fleet.has_broker:
         yield _dead_letters(fleet, scope)
         yield _unsafe_policy(fleet, scope)
+    yield _pause_forgotten(fleet, scope)
     yield _stalled(fleet, scope)
     yield _stuck_handlers(fleet, scope)
     if fleet.scaling.max_replicas > 1 and not fleet.settings.single_active_consumer:
         yield _at_maximum(fleet, scope)
     if fleet.settings.max_length:
         yield _near_limit(fleet, scope, fleet.settings.max_length)
+
+
+def _paused(fleet: Fleet, scope: Scope) -> str:
+    """The scaler knows of a pause even while there are no workers."""
+    names = ["headrace_fleet_paused", *(["headrace_scaler_paused"] if fleet.scaling.rule else [])]
+    return f"max({' or '.join(scope.worker(name, queue=fleet.queue) for name in names)}) == 1"
+
+
+def _unless_paused(expr: str, fleet: Fleet, scope: Scope) -> str:
+    return "\nor ".join(f"{side}\nunless {_paused(fleet, scope)}" for side in expr.split("\nor "))
+
+
+def _pause_forgotten(fleet: Fleet, scope: Scope) -> Alert:
+    return Alert(
+        "HeadracePauseForgotten",
+        "warning",
+        _paused(fleet, scope),
+        60,
+        f"{fleet.queue} has been paused for an hour.",
+        "The pause silences the alerts on its consumers and its wait, so this one takes their place.",
+        "`headrace status` shows since when, and until when. `headrace resume` ends it.",
+    )
 
 
 def _no_consumer(fleet: Fleet, scope: Scope) -> Alert:
@@ -39,11 +62,11 @@ def _no_consumer(fleet: Fleet, scope: Scope) -> Alert:
     return Alert(
         "HeadraceNoConsumer",
         "critical",
-        unserved,
+        _unless_paused(unserved, fleet, scope),
         max(2, math.ceil(2 * start / 60)),
         f"Messages wait in {fleet.queue}, and nothing consumes it.",
         f"It waits for twice the time to wake and start a pod ({format_duration(start)}), and at least 2m.",
-        "Look for crashing, pending or paused pods, then at the autoscaler's events.",
+        "Look for crashing or pending pods, or a failing dependency, then at the autoscaler's events.",
     )
 
 
@@ -59,7 +82,7 @@ def _wait_too_long(fleet: Fleet, scope: Scope) -> Alert:
     return Alert(
         "HeadraceWaitTooLong",
         "warning",
-        f"{measured} > {limit:.10g}\nor {expected} > {limit:.10g}",
+        _unless_paused(f"{measured} > {limit:.10g}\nor {expected} > {limit:.10g}", fleet, scope),
         max(5, window),
         f"Messages in {fleet.queue} wait longer than max_wait ({format_duration(limit)}).",
         "The mean wait, or backlog ÷ completions for messages with no timestamp, against max_wait. "
@@ -78,7 +101,7 @@ def _dead_letters(fleet: Fleet, scope: Scope) -> Alert:
         1,
         f"Messages from {fleet.queue} are being dead-lettered.",
         "The second line sees those that the broker dead-letters itself, at the delivery limit.",
-        "Read them with `headrace dlq list`, mend the cause, then `headrace dlq redrive`.",
+        "Read them with `headrace dlq summary`, mend the cause, then `headrace dlq redrive`.",
     )
 
 

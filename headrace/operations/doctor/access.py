@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 
 from headrace.amqp.management import ApiRefused
+from headrace.amqp.pauses import pause_name
 from headrace.amqp.probing import lacking
 from headrace.amqp.reports import idle_exchange, reports_exchange
 from headrace.config import permissions as needed
@@ -10,6 +11,7 @@ from headrace.config.permissions import Need
 from headrace.operations.doctor.examination import Examination
 from headrace.operations.doctor.findings import Finding
 
+_PAUSE = "follow `headrace pause` quietly, and see when one ends"
 _REPORT = "report its load, for the scaler, the console and `headrace status --active`"
 
 
@@ -30,6 +32,9 @@ async def permissions(examination: Examination) -> AsyncIterator[Finding]:
             needs += reporting
         elif config.queue(queue).declare:
             optional += [*reporting, Need("configure", idle_exchange(queue), _REPORT)]
+        if config.queue(queue).declare:
+            names = (name := pause_name(queue), f"{name}.none", f"{name}.changing")
+            optional += [*(Need("configure", each, _PAUSE) for each in names), Need("read", name, _PAUSE)]
     needs += optional
     for need in await lacking(examination.link, needs):
         yield Finding(

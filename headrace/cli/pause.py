@@ -1,0 +1,60 @@
+"""`headrace pause` and `headrace resume`."""
+
+import asyncio
+import shlex
+from pathlib import Path
+
+import click
+
+from headrace.cli.options import DURATION, config_option, echo_json, json_option, warn
+from headrace.config import Config
+from headrace.core.pauses import LONGEST_POLL_SECONDS
+from headrace.operations.pause import pause, resume, wait_until_obeyed
+
+_WAIT_SECONDS = 2 * LONGEST_POLL_SECONDS
+
+
+@click.command("pause")
+@click.argument("queue")
+@click.option("--for", "seconds", type=DURATION, help="Resume by itself after this time, such as 30m.")
+@config_option
+@json_option
+def pause_command(queue: str, seconds: float | None, config_path: Path | None, as_json: bool) -> None:
+    """Stop every worker of a queue from starting messages. Running ones finish, and the rest wait.
+
+    The pause outlives restarts, and holds for new workers too.
+
+    \b
+    Example:
+      headrace pause orders --for 30m
+    """
+    config = Config.load(config_path)
+    paused = asyncio.run(pause(config, queue, seconds))
+    if as_json:
+        echo_json({"queue": queue} | paused.as_json())
+    else:
+        click.echo(f"{queue} is {paused}. To resume it now: headrace resume {shlex.quote(queue)}")
+    wait = _WAIT_SECONDS if seconds is None else min(_WAIT_SECONDS, seconds / 4)
+    if (left := asyncio.run(wait_until_obeyed(config, queue, wait))) and wait == _WAIT_SECONDS:
+        warn(
+            f"{queue} still has consumers that are not known to be paused ({left:,}). One may be finishing a "
+            "message. But a worker of an older release, and any other program, go on taking messages."
+        )
+
+
+@click.command("resume")
+@click.argument("queue")
+@config_option
+@json_option
+def resume_command(queue: str, config_path: Path | None, as_json: bool) -> None:
+    """End a queue's pause. Its workers take messages again within a few seconds.
+
+    \b
+    Example:
+      headrace resume orders
+    """
+    was_paused = asyncio.run(resume(Config.load(config_path), queue))
+    if as_json:
+        echo_json({"queue": queue, "paused": False, "was_paused": was_paused})
+    else:
+        click.echo(f"{queue} is resumed." if was_paused else f"{queue} was not paused.")
