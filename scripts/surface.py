@@ -74,7 +74,12 @@ def _config() -> Iterator[str]:
 
 
 def _metrics() -> Iterator[str]:
-    for name in ("headrace.telemetry.metrics", "headrace.bus.metrics", "headrace.jobs.metrics"):
+    for name in (
+        "headrace.telemetry.metrics",
+        "headrace.bus.metrics",
+        "headrace.jobs.metrics",
+        "headrace.integrations.celery.metrics",
+    ):
         for metric in vars(import_module(name)).values():
             if hasattr(metric, "_labelnames") and not inspect.isclass(metric):
                 yield f"metric {metric._type} {metric._name} {{{','.join(metric._labelnames)}}}"

@@ -164,6 +164,24 @@ def for_copy(
     return properties.encode()
 
 
+def with_identity(encoded: bytes, message_id: object, type: object) -> bytes:
+    """The properties with these two set, where they are text that fits."""
+    fields = {
+        name: bytes([len(data)]) + data
+        for name, value in (("message_id", message_id), ("type", type))
+        if isinstance(value, str) and len(data := value.encode(errors="replace")) < 256
+    }
+    flags = int.from_bytes(encoded[:2])
+    if flags % (_FLAGS["message_id"] * 2):
+        properties = Properties(encoded)
+        properties.fields |= fields
+        return properties.encode()
+    # Nothing comes after them, as is usual, so the headers need not be parsed.
+    return (
+        (flags + sum(map(_FLAGS.__getitem__, fields))).to_bytes(2) + encoded[2:] + b"".join(fields.values())
+    )
+
+
 def enqueued_at(encoded: bytes) -> float | None:
     """When the message began to wait, in Unix seconds: by our header, else by its `timestamp`.
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from headrace.cli.celery_apps import load_config
 from headrace.cli.options import config_option, echo_json, json_option
-from headrace.config import Config
 from headrace.core.errors import ConfigError
 from headrace.core.text import printable
 from headrace.manifests.check.files import STDIN, load
@@ -39,7 +39,7 @@ def command(
     """
     if not paths and sys.stdin.isatty():
         raise click.UsageError("Name a file or a folder, or pipe manifests in.")
-    config = Config.load(config_path)
+    config = load_config(config_path, None)[0]
     sources = load(paths or [STDIN], render=not no_render)
     findings, objects = check_sources(sources, config), sources.objects
     if not objects and not findings:

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from headrace.capacity.fleets import consumed_queues, plan_fleets
+from headrace.cli.celery_apps import load_config
 from headrace.cli.options import config_option, echo_json, json_option, warn
-from headrace.config import Config
 from headrace.core.text import printable
 from headrace.manifests.alerts import alert_groups
 from headrace.manifests.folder import write_files
@@ -44,7 +44,7 @@ def command(output: Path, queues: tuple[str, ...], config_path: Path | None, as_
     """
     from headrace.manifests.dashboard import dashboard
 
-    config = Config.load(config_path)
+    config = load_config(config_path, None)[0]
     fleets = plan_fleets(config, queues) if queues or consumed_queues(config) else []
     files = {
         "headrace.json": json.dumps(dashboard(), indent=2, ensure_ascii=False) + "\n",

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
+from headrace.cli.celery_apps import app_option, load_config
 from headrace.cli.logs import set_up_logging
 from headrace.cli.options import DURATION, config_option, echo_json, json_option, warn
-from headrace.config import Config
 from headrace.core.errors import ConfigError
 from headrace.core.text import printable
 from headrace.operations.declare import declare_all
@@ -19,9 +19,12 @@ from headrace.operations.declare import declare_all
     "--queue", "queues", multiple=True, metavar="NAME", help="Only this queue; repeatable. Default: all."
 )
 @click.option("--wait", type=DURATION, help="Keep trying for this long while the broker cannot be reached.")
+@app_option
 @config_option
 @json_option
-def command(queues: tuple[str, ...], wait: float | None, config_path: Path | None, as_json: bool) -> None:
+def command(
+    queues: tuple[str, ...], wait: float | None, app: str | None, config_path: Path | None, as_json: bool
+) -> None:
     """Declare every queue, exchange and binding that the config needs, and exit.
 
     It creates what is missing and never changes or deletes anything, so it is safe to run again. It does
@@ -31,7 +34,7 @@ def command(queues: tuple[str, ...], wait: float | None, config_path: Path | Non
     Example:
       headrace declare --wait 5m
     """
-    config = Config.load(config_path)
+    config = load_config(config_path, app, queues)[0]
     set_up_logging(config.log)
     declared = asyncio.run(declare_all(config, queues, wait=wait or 0))
     if as_json:

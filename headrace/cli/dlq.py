@@ -12,11 +12,11 @@ from typing import Any
 
 import click
 
+from headrace.cli.celery_apps import app_option, load_config
 from headrace.cli.dlq_reports import ProgressLine, as_json_group, as_text, brief_of, details_of, echo_groups
 from headrace.cli.interrupts import run_async
 from headrace.cli.options import DURATION, RATE, config_option, echo_json, json_option
 from headrace.cli.tables import echo_table
-from headrace.config import Config
 from headrace.core.errors import HeadraceError
 from headrace.core.text import printable, shorten
 from headrace.operations.dead_letters import DeadLetters
@@ -68,6 +68,7 @@ def selects(default_limit: int | None) -> Callable[[_Command], _Command]:
             is_flag=True,
             help="Give letters back as they are. Under a delivery-limit policy, that deletes them.",
         )
+        @app_option
         @config_option
         @json_option
         @wraps(function)
@@ -76,7 +77,7 @@ def selects(default_limit: int | None) -> Callable[[_Command], _Command]:
         ) -> None:
             options["headers"] = tuple(map(_name_and_value, options["headers"]))
             selection = Selection(**{name: options.pop(name) for name in Selection.__dataclass_fields__})
-            config = Config.load(config_path)
+            config = load_config(config_path, options.pop("app"))[0]
             letters = DeadLetters(
                 config, queue, selection, limit, copies=not no_copies, on_progress=ProgressLine().show
             )
@@ -241,7 +242,7 @@ def import_(queue: str, file: Path, config_path: Path | None, as_json: bool) -> 
     Example:
       headrace dlq import orders orders.jsonl
     """
-    stored = run_async(import_letters(Config.load(config_path), queue, file, ProgressLine().count))
+    stored = run_async(import_letters(load_config(config_path, None)[0], queue, file, ProgressLine().count))
     if as_json:
         echo_json({"imported": stored})
     else:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import click
 
 from headrace.capacity.fleets import Fleet, plan_fleets
+from headrace.cli.celery_apps import load_config
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
 from headrace.core.units import format_duration, format_rate, format_size
@@ -39,7 +40,7 @@ def command(queues: tuple[str, ...], live: bool, config_path: Path | None, as_js
     Example:
       headrace explain --queue orders
     """
-    config = Config.load(config_path)
+    config = load_config(config_path, None)[0]
     fleets = plan_fleets(config, queues)
     measured = _measured_steps(config, fleets) if live else {}
     explained = [(fleet, _steps(fleet, measured.get(fleet.queue))) for fleet in fleets]

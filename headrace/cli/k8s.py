@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from headrace.capacity.fleets import Fleet, plan_fleets, uses_relay
+from headrace.cli.celery_apps import load_config
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.config import Config
 from headrace.config.k8s import APP, IMAGE
@@ -97,7 +98,7 @@ def command(
 ) -> None:
     """Write a kustomize folder or a chart: for each queue a Deployment, its autoscaler and its alerts.
 
-    It needs neither a broker nor your code, and writes no credentials.
+    It needs no broker, and writes no credentials. Of your code it imports only a Celery app.
 
     \b
     Example:
@@ -105,12 +106,14 @@ def command(
     """
     from headrace.manifests.output import write_manifests
 
-    config = Config.load(config_path)
+    config, celery = load_config(config_path, options["app"], queues, may_be_native=True)
     site = _site(config, **options)
     fleets = plan_fleets(config, queues)
     written = write_manifests(config, fleets, site, output, helm=helm)
     keys = PodSetup(site, config, fleets).secret_keys
     warnings = _warnings(config, fleets, site)
+    if celery:
+        warnings += [each.message for each in celery.differences if each.severity != "info"]
     if as_json:
         echo_json(asdict(written) | {"secret": {"name": site.name, "keys": keys}, "warnings": warnings})
         return
@@ -169,6 +172,11 @@ def _warnings(config: Config, fleets: list[Fleet], site: Site) -> list[str]:
         and not (is_always_up or uses_relay(config, fleets))
     ):
         warnings.append("Nothing runs the schedules while every fleet is at zero. Give one min_replicas = 1.")
+    if any(fleet.queue == "celery" and fleet.settings.declare for fleet in fleets):
+        warnings.append(
+            "celery: Headrace would declare this queue with arguments that Celery's producers refuse. "
+            "Run this command where --app can import your Celery app."
+        )
     variables = {name for table in (config.k8s, *(f.settings.k8s for f in fleets)) for name in table.env}
     warnings += [
         f"The value of {name} is written into the manifests. If it is secret, move it to env_from."

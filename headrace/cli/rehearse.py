@@ -20,7 +20,7 @@ from headrace.publisher import bodies
 from headrace.rehearsal.comparison import compare
 from headrace.rehearsal.rehearsal import Measured, open_rehearsal
 from headrace.rehearsal.script import Script
-from headrace.worker.loading import load_worker
+from headrace.worker.loading import has_celery_app, load_worker
 from headrace.worker.worker import application_of
 
 
@@ -97,7 +97,9 @@ def command(
 
 def _queue_of(target: str, queue: str | None, config: Config) -> str:
     """The queue to rehearse, which must be one that the worker handles."""
-    application = application_of(load_worker(target))
+    if has_celery_app(worker := load_worker(target)):
+        raise ConfigError(f"{target} has a Celery app, and a rehearsal cannot send its tasks. Leave it out.")
+    application = application_of(worker)
     handled = application.by_queue()
     names = [queue] if queue else [name for name in handled if name in config.queues] or [*handled]
     if len(names) != 1:

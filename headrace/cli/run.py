@@ -12,7 +12,7 @@ from headrace.cli.serving import serve_worker
 from headrace.config import Config, django_settings
 from headrace.config.process import LogConfig
 from headrace.local.reloading import Reloader, stop_with_reloader
-from headrace.worker.loading import load_worker
+from headrace.worker.loading import has_celery_app, load_worker
 
 
 @click.command("run")
@@ -24,6 +24,8 @@ from headrace.worker.loading import load_worker
 @config_option
 def command(target: str, queues: tuple[str, ...], reload: bool, config_path: Path | None) -> None:
     """Run a worker until SIGTERM or Ctrl-C, then finish what is running and exit.
+
+    MODULE:ATTR is a Worker or a Celery app.
 
     \b
     Example:
@@ -46,4 +48,8 @@ def command(target: str, queues: tuple[str, ...], reload: bool, config_path: Pat
     if django_settings.table():  # known only now that the application is imported
         config = Config.load(config_path)
     keep_logging(config.log)
+    if has_celery_app(worker):
+        from headrace.integrations.celery.serving import CeleryMode
+
+        worker, config = CeleryMode(worker).prepare(config, queues)
     serve_worker(worker, config, queues)

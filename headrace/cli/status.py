@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from headrace.cli.celery_apps import app_option, load_config
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.cli.tables import echo_table
-from headrace.config import Config
 from headrace.core.errors import HeadraceError
 from headrace.core.text import printable
 from headrace.operations.reports import collect_reports, running_messages
@@ -23,9 +23,12 @@ _SHOWN_MESSAGES = 50
 @click.command("status")
 @click.argument("queues", metavar="[QUEUE]...", nargs=-1)
 @click.option("--active", is_flag=True, help="Also list the workers and their running messages. Takes 4 s.")
+@app_option
 @config_option
 @json_option
-def command(queues: tuple[str, ...], active: bool, config_path: Path | None, as_json: bool) -> None:
+def command(
+    queues: tuple[str, ...], active: bool, app: str | None, config_path: Path | None, as_json: bool
+) -> None:
     """Count the waiting, active, delayed and dead messages, and the consumers, of each queue.
 
     Without a name, it shows the config's queues, or else all that Headrace declared.
@@ -34,7 +37,7 @@ def command(queues: tuple[str, ...], active: bool, config_path: Path | None, as_
     Example:
       headrace status orders --active
     """
-    config = Config.load(config_path)
+    config = load_config(config_path, app)[0]
     found, warnings = asyncio.run(statuses(config, queues))
     fleets = {}
     if active:

@@ -8,7 +8,7 @@ from headrace.core.errors import HeadraceError
 from headrace.local.ports import free_port
 from headrace.operations.dead_letters import DeadLetters
 from headrace.operations.doctor import CHECKS, examine
-from headrace.operations.doctor.findings import Finding
+from headrace.operations.findings import Finding
 from headrace.operations.selection import Selection
 from headrace.operations.status import statuses
 from tests.support.postgres import Postgres

@@ -11,7 +11,7 @@ from headrace.config import Config
 from headrace.core.errors import HeadraceError
 from headrace.operations.doctor import access, broker, queues, servers
 from headrace.operations.doctor.examination import Examination
-from headrace.operations.doctor.findings import SEVERITIES, Finding, unseen
+from headrace.operations.findings import SEVERITIES, Finding, unseen
 
 Check = Callable[[Examination], AsyncIterator[Finding]]
 
@@ -33,11 +33,17 @@ _CHECK_SECONDS = 120
 
 
 async def examine(
-    config: Config, only: Sequence[str] = (), checks: Mapping[str, Check] = CHECKS
+    config: Config,
+    only: Sequence[str] = (),
+    checks: Mapping[str, Check] = CHECKS,
+    foreign: Sequence[str] = (),
 ) -> list[Finding]:
-    """The findings for the queues named, or else for all, with the errors first."""
+    """The findings for the queues named, or else for all, with the errors first.
+
+    `foreign` are adopted queues that a worker declares all the same, in the way of another framework.
+    """
     findings = []
-    async with Examination(config, only) as examination:
+    async with Examination(config, only, foreign) as examination:
         for name, check in checks.items():
             if examination.uses_broker or name not in _OF_THE_BROKER:
                 findings += [replace(each, check=name) for each in await _run(name, check, examination)]

@@ -9,7 +9,7 @@ from headrace.amqp.reports import idle_exchange, reports_exchange
 from headrace.config import permissions as needed
 from headrace.config.permissions import Need
 from headrace.operations.doctor.examination import Examination
-from headrace.operations.doctor.findings import Finding
+from headrace.operations.findings import Finding
 
 _PAUSE = "follow `headrace pause` quietly, and see when one ends"
 _REPORT = "report its load, for the scaler, the console and `headrace status --active`"

@@ -8,7 +8,7 @@ from headrace.amqp.endpoints import Endpoints
 from headrace.amqp.management import ApiRefused
 from headrace.core.errors import BrokerError
 from headrace.operations.doctor.examination import Examination
-from headrace.operations.doctor.findings import Finding, unseen
+from headrace.operations.findings import Finding, unseen
 
 OLDEST, NEWEST = (3, 13), (4, 3)
 

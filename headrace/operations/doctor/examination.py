@@ -23,8 +23,9 @@ class Examination:
     Whatever cannot be reached raises `BrokerError` at each use, which ends that check as unseen.
     """
 
-    def __init__(self, config: Config, only: Sequence[str]) -> None:
+    def __init__(self, config: Config, only: Sequence[str], foreign: Sequence[str] = ()) -> None:
         self.config = config
+        self.foreign = foreign
         chosen = list(dict.fromkeys(only)) or consumed_queues(config)
         self.queues = [queue for queue in chosen if config.queue(queue).source != "postgres"]
         self.uses_broker = bool(self.queues) or not chosen

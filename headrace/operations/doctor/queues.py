@@ -14,7 +14,7 @@ from headrace.consumer.adoption import NO_DLX_REMEDY, has_dlx
 from headrace.core.text import some_of
 from headrace.core.units import format_duration
 from headrace.operations.doctor.examination import Examination
-from headrace.operations.doctor.findings import Finding, unseen
+from headrace.operations.findings import Finding, unseen
 from headrace.operations.status import has_majority, stuck
 
 
@@ -87,7 +87,7 @@ async def _of_others(examination: Examination, queue: str) -> AsyncIterator[Find
         if await _exists(examination, exchange, "exchange") is False:
             problem = f"The exchange {exchange!r}, to which {queue!r} is bound, does not exist."
             yield Finding("error", problem, refuses, "Have its owner declare it, or correct the binding.")
-    if settings.declare:
+    if settings.declare or queue in examination.foreign:
         return
     if await _exists(examination, queue) is False:
         problem = f"The adopted queue {queue!r} does not exist."
