@@ -20,7 +20,8 @@ def built_in_middleware(config: Config, queue: str, handler: Handler) -> Iterato
         if "sentry_sdk" in sys.modules:
             from headrace.telemetry import sentry
 
-            yield partial(sentry.in_pool_process, queue)
+            # A batch fails again in each part that narrows it down, so the worker reports the culprits.
+            yield partial(sentry.message_scope if handler.batching else sentry.in_pool_process, queue)
     if "django" in sys.modules:
         yield (
             django_support.shared_connections().check

@@ -46,6 +46,11 @@ def plain(body: str):
     begin(body)
     time.sleep(0.1)
     end(body)
+
+@worker.batch("batch", size=4, wait="1s")
+def together(bodies: list[str]):
+    if "bad" in bodies:
+        raise LookupError
 """
 CONFIG = """
 [queues.loop]
@@ -55,6 +60,10 @@ timeout = "3s"
 retry_delays = ["10ms"]
 [queues.process]
 retry_delays = ["10ms"]
+workload = "cpu"
+concurrency = 1
+[queues.batch]
+retry_delays = []
 workload = "cpu"
 concurrency = 1
 """
@@ -71,9 +80,10 @@ def test_each_failure_is_reported_once_with_its_exception_and_only_its_own_scope
     ):
         fleet.start().wait_ready()
         sent = [(queue, body) for queue in queues for body in ("fine", "a", "b", "later")]
+        sent += [("batch", body) for body in ("x", "y", "bad", "z")]
         for queue, body in [*sent, ("loop", "hang"), ("process", "crash")]:
             publisher.publish(queue, body, id=body)
-        until(lambda: fleet.metric("headrace_messages_total", outcome="dead_letter") == 11)
+        until(lambda: fleet.metric("headrace_messages_total", outcome="dead_letter") == 12)
         fleet.stop()
     seen = []
     for event in map(json.loads, (tmp_path / "events").read_text().splitlines()):
@@ -88,4 +98,5 @@ def test_each_failure_is_reported_once_with_its_exception_and_only_its_own_scope
     twice = [(queue, body, "KeyError") for queue in queues for body in "ab"]
     twice += [("loop", "hang", "HandlerTimeout"), ("process", "crash", "ChildProcessError")]
     expected = [(queue, body, attempt, kind) for queue, body, kind in twice for attempt in (1, 2)]
+    expected.append(("batch", "bad", 1, "LookupError"))
     assert sorted(seen) == sorted(expected + [(queue, "later", 2, "Retry") for queue in queues])
