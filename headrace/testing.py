@@ -67,7 +67,7 @@ class Result:
 
 class _Options(TypedDict, total=False):
     overrides: Mapping[Any, object] | None
-    """Values by their type, to give in the place of a provider's."""
+    """Values to give in the place of providers', each under its type or its provider."""
     record: bool
     """False lets publishers reach the broker."""
     type: str | None

@@ -23,8 +23,8 @@ from headrace.worker.scheduling import with_batching
 class Assembly:
     """Making one finds every mistake in the handlers of `queues`. Await `open` before the first message.
 
-    A test gives `overrides`, which are values by their type, and middleware to run `in_pool` processes.
-    `config` gains the batches' sizes.
+    A test gives `overrides`, which are values by their type or provider, and middleware to run `in_pool`
+    processes. `config` gains the batches' sizes.
     """
 
     def __init__(
@@ -40,11 +40,12 @@ class Assembly:
         self._application = application
         self._in_pool = in_pool
         self._shared: Values = {}
-        self._overrides = [
-            (hint, Layer(partial(_given, value), "Provider", "worker"))
-            for hint, value in (overrides or {}).items()
-        ]
         self._provided = {each: _typed(each.providers) for each in application.tree()}
+        types = {layer.function: hint for typed in self._provided.values() for hint, layer in typed}
+        self._overrides = [
+            (types.get(key, key), Layer(partial(_given, value), "Provider", "worker"))
+            for key, value in (overrides or {}).items()
+        ]
         self._publisher = Layer(partial(_publisher, config), "Provider", "worker")
         self._built_in = _typed(
             [self._publisher, Layer(partial(_sync_publisher, config), "Provider", "worker")]

@@ -101,15 +101,15 @@ def test_a_timeout_is_narrowed_down(way, monkeypatch):
     release = threading.Event()
 
     async def hangs(rows: list[int]):
-        for _ in range(5 if way != "ends" else 1):
+        for _ in range(1 if way == "ends" else 5):
             with suppress(asyncio.CancelledError):
-                await asyncio.sleep(0.7 if 2 in rows and way == "ends" else 0.3 if 2 in rows else 0)
+                await asyncio.sleep(600 if 2 in rows else 0)
 
     def blocks(rows: list[int]):
         if 2 in rows:
-            release.wait(0.7 if way == "in a thread" else None)
+            release.wait(1.3 if way == "in a thread" else None)
 
-    results = send(batching(blocks if "thread" in way else hangs), range(4), timeout="500ms")
+    results = send(batching(blocks if "thread" in way else hangs), range(4), timeout="1s")
     release.set()
     assert reasons(results) == {2: "timeout"}
 

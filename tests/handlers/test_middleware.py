@@ -62,10 +62,9 @@ class TestInEveryPlace:
         assert shop(b"{").reason == "invalid"
         assert notes()[1:-1] == ["before 1", "saw InvalidBody"]
 
+    @slow
     def test_a_timeout_rolls_back_and_can_become_a_retry(self, shop, place):
-        result = shop(
-            {"sleep": 0.3 if place == "thread" else 600}, timeout="1s" if place == "process" else "150ms"
-        )
+        result = shop({"sleep": 1.1 if place == "thread" else 600}, timeout="1s")
         assert (result.reason, result.error, result.delay) == ("retry", "too slow", 60)
         assert {"rollback HandlerTimeout", "saw HandlerTimeout"} <= {*notes()} and "commit" not in notes()
 
@@ -80,6 +79,7 @@ def test_async_middleware_sees_a_pool_process_die():
     assert notes()[-1] == "saw ChildProcessError"
 
 
+@slow
 def test_a_thread_that_returns_long_after_its_timeout_rolls_back(monkeypatch):
     monkeypatch.setattr(threads, "CLEANUP_SECONDS", 0.01)
     worker, release, started = Worker(), threading.Event(), threading.Event()
@@ -91,7 +91,7 @@ def test_a_thread_that_returns_long_after_its_timeout_rolls_back(monkeypatch):
         started.set()
         release.wait()
 
-    assert send(worker, timeout="300ms").error == "too slow" and started.is_set()
+    assert send(worker, timeout="1s").error == "too slow" and started.is_set()
     release.set()
     until(lambda: notes()[-1] == "rollback HandlerTimeout")
 

@@ -19,6 +19,7 @@ def test_an_override_takes_the_place_of_a_provider_and_of_all_that_it_needs():
         return db
 
     assert deliver(worker, "q", b"", config=NO_BROKER, overrides={Session: fake}).value is fake
+    assert deliver(worker, "q", b"", config=NO_BROKER, overrides={pooled.session: fake}).value is fake
     assert deliver(worker, "q", b"", config=NO_BROKER, overrides={Engine: None}).value is not fake
 
 
