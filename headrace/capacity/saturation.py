@@ -88,7 +88,10 @@ class Saturation:
             self._level, self._quiet_seconds = Level(pods), 0.0
             return
         level.add(elapsed, throughput, handler_seconds)
-        if level.is_measured and self._earlier:
+        if level.is_measured and self.is_saturated and level.throughput > self.throughput * _shift(level):
+            self._lift(level)  # the dependency has recovered, at whatever step of the search
+            self._earlier = None
+        elif level.is_measured and self._earlier:
             self._compare(self._earlier, level)
         elif level.is_measured and self.is_saturated:
             self._probe(level)
@@ -149,13 +152,11 @@ class Saturation:
     def _probe(self, level: Level) -> None:
         if level.pods <= self._too_few or level.pods * _NOTICEABLE <= self.limit:
             return  # more pods are on their way
-        shift, window = _SHIFT + 2 / math.sqrt(level.calls), self._settings.scale_down_after
+        window = self._settings.scale_down_after
         # The HPA may keep a larger fleet for all of its window, and the minimum may keep one for ever.
         is_larger = level.pods >= self.limit * _NOTICEABLE
         is_due = self._quiet_seconds > (window + PROBE_SECONDS if is_larger else max(window, PROBE_SECONDS))
-        if level.throughput > self.throughput * shift:
-            self._lift(level)
-        elif is_due or level.throughput * shift < self.throughput:
+        if is_due or level.throughput * _shift(level) < self.throughput:
             self.limit = math.ceil(level.pods * _STEP)
 
     def _question(self, level: Level) -> None:
@@ -170,6 +171,11 @@ class Saturation:
 
     def _is_at_ceiling(self, level: Level) -> bool:
         return level.pods * _TELLING_GROWTH > self._settings.max_replicas
+
+
+def _shift(level: Level) -> float:
+    """The factor by which this level's throughput must differ from another to be more than chance."""
+    return _SHIFT + 2 / math.sqrt(level.calls)
 
 
 def _exceeds(many: Level, few: Level, factor: float, *, newer: Level) -> bool | None:

@@ -92,7 +92,7 @@ def planned_pod(config: Config, *queues: str) -> Resources:
 def derive_scaling(name: str, queue: QueueConfig, sizing: Sizing, cpus: float) -> Scaling:
     """The numbers for a Deployment that serves only this queue, in pods of `cpus` cores."""
     throughput = _throughput(queue, sizing, cpus)
-    ceiling = _ceiling(name, queue, throughput[0] / sizing.batch_size)
+    ceiling = _ceiling(name, queue, throughput[0] / sizing.batch_size, working_slots(queue, sizing, cpus))
     explained: dict[str, tuple[Any, str]] = {
         "throughput": throughput,
         "depth_target": _depth_target(queue, sizing, throughput[0]),
@@ -205,7 +205,7 @@ def _floor(queue: QueueConfig) -> tuple[int, str]:
     return 0, "min_replicas is 0, so no pod runs while nothing is waiting or unacked."
 
 
-def _ceiling(name: str, queue: QueueConfig, calls_per_second: float) -> tuple[int, str]:
+def _ceiling(name: str, queue: QueueConfig, calls_per_second: float, slots: float) -> tuple[int, str]:
     settings = queue.scaling
     floor = max(1, settings.min_replicas)
     limits = [(settings.max_replicas, f"max_replicas is {settings.max_replicas:,}.")]
@@ -227,6 +227,13 @@ def _ceiling(name: str, queue: QueueConfig, calls_per_second: float) -> tuple[in
     if queue.partitions:
         limits.append(
             (max(floor, queue.partitions), f"Each pod needs one of the {queue.partitions} partitions.")
+        )
+    if (
+        queue.partitions and settings.mode == "measured"
+    ):  # or idle slots would look like a saturated dependency
+        pods = max(floor, math.ceil(queue.partitions / slots))
+        limits.append(
+            (pods, f"With {slots:g} slots each, more pods could run no more of the partitions at once.")
         )
     return min(limits, key=lambda limit: limit[0])
 

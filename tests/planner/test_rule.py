@@ -119,6 +119,14 @@ def test_saturation_is_found_from_any_size_and_growth_resumes_when_pods_help_aga
     assert not rule.answer(1139).saturated
 
 
+def test_a_dependency_that_recovers_while_the_fleet_steps_down_is_no_longer_saturated():
+    rule, pods, start = new_rule(scale_down_after="30s"), 20, 0
+    while not rule.answer(start - 1).saturated:
+        pods, start = follow(rule, pods, 600, range(start, start + 15))[-1], start + 15
+    assert follow(rule, pods, 10**6, range(start, start + 15))[-1] > pods
+    assert not rule.answer(start + 14).saturated
+
+
 def noisy(scenario, seconds, max_wait="30s", **options):
     queue = {"concurrency": 4, "handler_time": "1s"}
     planned = deployment(queue, mode="measured", scale_down_after="30s", max_wait=max_wait)

@@ -128,6 +128,13 @@ async def test_a_rate_limit_counts_whole_batches_whose_size_only_the_workers_kno
     assert answer.replicas == pytest.approx(8000 / 5000 / 0.95, abs=0.01)
 
 
+async def test_partitions_get_no_more_pods_than_give_each_a_slot(monkeypatch):
+    world = World(monkeypatch, partitions=16, concurrency=5)
+    world.consumers, world.waiting = 4, 100_000
+    answer = await world.run(60, 4, slots=5, growth=500, **busy(40, 0.1))
+    assert answer.replicas == 4 and not answer.saturated
+
+
 async def test_workers_that_fall_silent_or_send_nonsense_are_not_removed(world):
     world.consumers = 8
     assert (await world.run(60, 8, **busy(10, 0.1))).replicas < 1

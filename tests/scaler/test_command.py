@@ -26,8 +26,8 @@ scaling = {{ mode = "measured" }}
 
 
 @contextmanager
-def scaler_process(folder, env):
-    (folder / "headrace.toml").write_text(TOML)
+def scaler_process(folder, env, toml=TOML):
+    (folder / "headrace.toml").write_text(toml)
     process = WorkerProcess(["scaler"], log=folder / "scaler.log", env=env, cwd=folder)
     try:
         process.wait_until(lambda: process.get("/healthz")[0] == 200)
@@ -97,3 +97,23 @@ async def test_it_answers_from_a_missing_queue_to_a_measured_fleet_and_through_a
 def test_a_config_that_gives_it_nothing_to_serve_is_refused(toml, queues, says):
     with pytest.raises(ConfigError, match=says):
         Scaler(Config(**tomllib.loads(toml)), queues)
+
+
+@pytest.mark.slow
+async def test_a_partitioned_queue_is_counted_as_one(vhost, tmp_path):
+    settings = {"partitions": 8, "concurrency": 2}
+    config, worker = vhost.config(queues={QUEUE: settings}), Worker()
+
+    @worker.handler(QUEUE)
+    async def handle(message: Message):
+        await asyncio.sleep(0.2)
+
+    await fill(config, QUEUE, range(2000))
+    toml = TOML.replace("concurrency = 4", "concurrency = 2\npartitions = 8")
+    with scaler_process(tmp_path, vhost.env(), toml) as scaler:
+        await answer(scaler, 200, lambda found: "2,000 wait" in found["reason"])
+        async with running(worker, config), running(worker, config):
+            measured = await answer(scaler, 200, lambda found: found["replicas"] == 4)
+            await async_until(lambda: scaler.metric("headrace_scaler_workers", state="reporting") == 2)
+            assert measured["handler_seconds"] > 0.01
+            assert scaler.metric("headrace_scaler_workers", state="silent") == 0
