@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from headrace.amqp import frames
-from headrace.amqp.channel import Channel
+from headrace.amqp.channel import Channel, exchange_stem
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, Closed
 from headrace.amqp.link import Link
 from headrace.amqp.properties import Properties
@@ -31,7 +31,7 @@ _READ_TRIES = 5
 
 
 def pause_name(queue: str) -> str:
-    return f"{queue}.pause"
+    return f"{exchange_stem(queue, '.pause.none')}.pause"
 
 
 class BrokerPause:

@@ -9,12 +9,11 @@ reader has gone, and the worker then declares the exchange again.
 
 import asyncio
 import uuid
-import zlib
 from collections.abc import Callable
 from typing import NoReturn
 
 from headrace.amqp import frames
-from headrace.amqp.channel import LONGEST_EXCHANGE, Channel
+from headrace.amqp.channel import Channel, exchange_stem
 from headrace.amqp.confirming import ConfirmingChannel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, Closed
 from headrace.amqp.link import Link
@@ -25,16 +24,12 @@ from headrace.core.errors import PublishError, PublishReturned
 from headrace.telemetry.reports import FRESH_SECONDS, ReportsRefused
 
 _CALL_SECONDS = 4.0  # a worker that starts declares the idle exchange, so a reader deletes it again and again
-_LONGEST_QUEUE = LONGEST_EXCHANGE - len(".reports.idle")
 _PREFETCH = 100
 _MOST_QUEUED = 2000
 
 
 def reports_exchange(queue: str) -> str:
-    """A queue's name that leaves no room for the suffix is cut, and ends in a hash."""
-    if len(queue) > _LONGEST_QUEUE:
-        queue = f"{queue[: _LONGEST_QUEUE - 9]}.{zlib.crc32(queue.encode()):08x}"
-    return f"{queue}.reports"
+    return f"{exchange_stem(queue, '.reports.idle')}.reports"
 
 
 def idle_exchange(queue: str) -> str:
@@ -65,7 +60,8 @@ class ReportSender:
         try:
             self._is_read = self._is_read or await self._is_called()
             if self._is_read:
-                self._is_read = await self._publish(report) or self._always
+                # The idle exchange is declared at once, or it would undo the call of the next reader.
+                self._is_read = await self._publish(report) or self._always or await self._is_called()
         except Closed as error:
             if error.code != ACCESS_REFUSED:
                 raise

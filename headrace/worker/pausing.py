@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from headrace.amqp.errors import ACCESS_REFUSED, Closed, missing_permission
+from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.core.errors import HeadraceError
 from headrace.core.pauses import Pause, PauseStore
 from headrace.engine.scheduler import ON_PURPOSE, Scheduler
@@ -33,23 +33,20 @@ class PauseWatch:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_REFUSED_SECONDS if self._is_refused else self._store.poll_seconds)
-            try:
-                await self.look()
-            except HeadraceError as error:
-                self._is_current = False
-                log.debug("%s: cannot see whether it is paused: %s", self._queue, error)
+            await self.look()
 
     async def look(self) -> None:
         """Call it once before consuming, so that a new pod takes no message from a paused queue."""
         try:
             pause = await self._store.read()
-        except Closed as error:
-            if error.code != ACCESS_REFUSED or "access to" not in str(error):
-                raise
-            if not self._is_refused:
-                why = missing_permission(error)
-                log.warning("%s: `headrace pause` will not reach this worker: %s", self._queue, why)
-            self._is_refused = True
+        except HeadraceError as error:
+            # A refused login has the same code, and the source reports that, like any other outage.
+            is_refused = (
+                isinstance(error, Closed) and error.code == ACCESS_REFUSED and "access to" in str(error)
+            )
+            if is_refused and not self._is_refused:
+                log.warning("%s: `headrace pause` will not reach this worker: %s", self._queue, error)
+            self._is_current, self._is_refused = False, is_refused
             return
         self._is_current, self._is_refused = True, False
         before, self._pause = self._pause, pause

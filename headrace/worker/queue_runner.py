@@ -18,7 +18,6 @@ from headrace.config.topology import topology
 from headrace.consumer.partitions import PartitionedSource
 from headrace.consumer.replies import Replies
 from headrace.consumer.source import Links, RabbitSource
-from headrace.core.errors import HeadraceError
 from headrace.core.message import Message
 from headrace.engine.isolation import IsolationLock
 from headrace.engine.partition_scheduler import PartitionScheduler
@@ -106,14 +105,6 @@ class QueueRunner:
     async def prepare(self) -> None:
         await self.source.prepare()
         await self._pipeline.start(self.scheduler.keep_slot)
-
-    async def look_for_pause(self) -> None:
-        """Call it before the source starts. A worker may start while PostgreSQL is down."""
-        try:
-            await self.pauses.look()
-        except HeadraceError:
-            if self.settings.source != "postgres":  # whose claims keep to the pause by themselves
-                raise
 
     async def drain(self) -> Drained:
         """Stop taking messages, finish those that are running, and close the source."""

@@ -82,7 +82,7 @@ class Runtime:
 
     async def _consume(self, background: Background) -> None:
         for runner in self.runners:
-            await runner.look_for_pause()
+            await runner.pauses.look()
         for runner in self.runners:
             runner.source.start(background)
             background.start(f"{runner.queue}: watching for a pause", runner.pauses.run)

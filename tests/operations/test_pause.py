@@ -169,6 +169,12 @@ async def test_a_consumer_that_does_not_obey_is_counted(vhost):
         assert await wait_until_obeyed(config, "q", 0) == 1
 
 
+async def test_a_queue_with_the_longest_name_can_be_paused(vhost):
+    config = vhost.config(queues={(name := "q" * 200): {}})
+    await pause(config, name)
+    assert await resume(config, name)
+
+
 async def test_a_name_that_no_worker_would_look_for_is_refused(vhost):
     config = vhost.config(queues={"orders": {"partitions": 2}})
     for name, said in [
