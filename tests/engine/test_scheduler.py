@@ -1,9 +1,13 @@
 """The scheduler's rules one by one, in virtual time."""
 
 import asyncio
+import contextvars
 import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
+
+import pytest
 
 from headrace import Message
 from headrace.amqp.properties import Properties
@@ -256,3 +260,107 @@ async def test_a_message_that_cannot_run_alone_now_is_given_back_and_holds_nobod
     scheduler.set_paused("a", False)
     scheduler.stop()
     assert await alone() == (0, [GiveBack()])
+
+
+@virtual
+async def test_its_activity_says_where_each_message_is():
+    class Quick(Held):
+        def ack_at_once(self):
+            return True
+
+    bench, began = Bench(3), time.monotonic()
+    assert (bench.scheduler.activity().last_started_at, bench.scheduler.activity().resumes_at) == (0, 0)
+    bench.scheduler.keep_slot(Held(99).message, asyncio.get_running_loop().create_future(), None)
+    bench.offer(
+        Quick(), Quick(), Held(settles_in=60), Held(script=[Postpone(60)]), Held(60), Held(60), Held()
+    )
+    await asyncio.sleep(5)
+    bench.scheduler.hold(True)
+    activity = bench.scheduler.activity()
+    counts = {"waiting": 1, "running": 2, "postponed": 1, "settling": 1, "overdue": 1, "settled": 2}
+    assert activity == replace(activity, slots=3, is_held=True, **counts)
+    assert round(activity.last_started_at - began) == 2
+
+
+@virtual
+async def test_waiting_for_a_turn_or_for_a_retry_in_order_is_on_purpose():
+    class Retried(Held):
+        async def settle(self, outcome):
+            return Postpone(100)
+
+    limited, ordered, began = Bench(2, limits=[ProcessLimit(1 / 50)]), Bench(ordered=True), time.monotonic()
+    limited.offer(Held(), Held())
+    ordered.offer(Retried())
+    await asyncio.sleep(5)
+    assert [round(each.scheduler.activity().resumes_at - began) for each in (limited, ordered)] == [50, 101]
+
+
+@virtual
+async def test_a_message_that_has_expired_is_dead_lettered_and_not_started():
+    bench, (first, late, alone) = Bench(), (Held(5), Held(), Held())
+    first.expires_at = late.expires_at = alone.expires_at = time.time() + 2
+    bench.offer(first, late)
+    async with bench.scheduler.isolated():
+        await bench.scheduler.run_alone(bench.know(alone))
+    await asyncio.sleep(5)
+    assert starts([first, late, alone]) == [[0], [], []]
+    assert [each.outcomes[0].failure.reason for each in (late, alone)] == ["expired"] * 2
+
+
+@virtual
+async def test_a_probe_goes_before_what_is_waiting_and_back_at_a_stop():
+    bench = Bench()
+    bench.scheduler.set_paused("a", True)
+    bench.offer(Held())
+    bench.scheduler.probe(probe := bench.know(Held()))
+    await asyncio.sleep(5)
+    bench.scheduler.stop()
+    await bench.scheduler.finish()
+    bench.scheduler.probe(late := bench.know(Held()))
+    await asyncio.sleep(5)
+    assert (probe.outcomes, late.outcomes) == ([ACK], [GiveBack()])
+
+
+@virtual
+async def test_an_attempt_inherits_no_context_from_the_one_that_started_it():
+    tenant, seen = contextvars.ContextVar("tenant", default=None), []
+
+    async def attempt(_message):
+        seen.append(tenant.get())
+        tenant.set("mine")
+        return ACK
+
+    scheduler = Scheduler("q", attempt, 1)
+    scheduler.offer(Held())
+    scheduler.offer(Held())
+    await asyncio.sleep(1)
+    assert seen == [None, None]
+
+
+@pytest.mark.parametrize("end", ["given up on", "abandoned", "abandoned and failing"])
+@virtual
+async def test_an_attempt_that_was_cut_off_settles_nothing_when_it_ends_after_all(end, caplog):
+    tasks, release, dead = [], asyncio.Event(), DeadLetter(Failure("timeout", "late"))
+
+    async def attempt(_message):
+        tasks.append(asyncio.current_task())
+        with suppress(asyncio.CancelledError if end == "abandoned" else ()):
+            await release.wait()
+        return ACK
+
+    scheduler, delivery = Scheduler("q", attempt, 1), Held()
+    alone = asyncio.create_task(scheduler.run_alone(delivery))
+    await asyncio.sleep(1)
+    if end == "given up on":
+        scheduler.stop()
+        finishing = asyncio.create_task(scheduler.finish())
+        await asyncio.sleep(1)
+        scheduler.keep_slot(delivery.message, tasks[0], dead)
+        await asyncio.gather(alone, finishing)
+    else:
+        scheduler.abandon()
+        alone.cancel()
+    release.set()
+    await asyncio.sleep(5)
+    assert delivery.outcomes == [dead] * (end == "given up on") and "unexpected error" not in caplog.text
+    assert tasks[0].done() and (tasks[0].cancelled() or tasks[0].exception() is None)

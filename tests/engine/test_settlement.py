@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -197,3 +198,21 @@ async def test_a_suspect_moves_with_its_count_of_crashes_or_runs_in_place_if_it_
     assert woken == [{"q.suspect": [0]}] and desk.counted() == {"isolated": 1}
     full = Desk("refuse")
     assert await (await full.hold()).settle(Isolate()) == Postpone(0) and full.counted() == {}
+
+
+@virtual
+async def test_a_delivery_knows_its_deadline():
+    desk = Desk()
+    assert (await desk.hold({"x-headrace-expires-at": 1_500})).expires_at == 1.5
+    assert (await desk.hold()).expires_at == 0
+
+
+@virtual
+async def test_a_dead_letter_keeps_the_last_whole_lines_of_its_traceback_or_at_least_its_error():
+    desk, trace = Desk(dead_letter="copy"), "".join(f"line {number} é\udcff\n" for number in range(5000))
+    await (await desk.hold()).settle(DeadLetter(replace(FAILURE, trace=trace)))
+    kept = desk.last_copy()[1]["x-headrace-traceback"]
+    assert kept.startswith("...\nline ") and kept.endswith("line 4999 é\\udcff\n") and kept.count("\n") > 100
+    desk.broker.most_bytes = 500
+    await (await desk.hold()).settle(DeadLetter(replace(FAILURE, trace=trace)))
+    assert desk.last_copy()[1] == WHY | {"x-headrace-attempt": 1}
