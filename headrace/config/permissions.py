@@ -57,5 +57,10 @@ def to_isolate(config: Config, queue: str) -> Iterator[Need]:
 
 def pattern(needs: Iterable[Need], access: Access) -> str:
     """The narrowest permission pattern that grants these."""
-    names = dict.fromkeys(re.escape(need.name) for need in needs if need.access == access)
+    # A worker's own queue on a members exchange is named after that, with a random ending.
+    names = dict.fromkeys(
+        re.escape(need.name) + (".*" if need.name.endswith(topology.members_exchange("")) else "")
+        for need in needs
+        if need.access == access
+    )
     return f"^({'|'.join(names)})$"

@@ -149,3 +149,11 @@ async def test_queues_that_live_in_postgresql_need_no_broker():
     }
     findings = await examine(Config(**sections, queues={"q": {"source": "postgres"}}))
     assert [(each.check, each.severity) for each in findings] == [("postgres", "error")]
+
+
+async def test_it_covers_each_partition_and_the_exchange_of_their_workers(vhost, make_user):
+    user = make_user(write="^(?!q.members)", tags="management")
+    vhost.policy(r"^q\.1$", {"consumer-timeout": 300_000, "expires": 60_000})
+    errors = await found(user.config(queues={"q": {"partitions": 2}}))
+    assert set(errors) == {"permissions", "policies", "consumer-timeout"}
+    assert r"q\.members.*" in errors["permissions"] and "q.1" in errors["policies"]

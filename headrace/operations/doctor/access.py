@@ -7,7 +7,8 @@ from headrace.amqp.pauses import pause_name
 from headrace.amqp.probing import lacking
 from headrace.amqp.reports import idle_exchange, reports_exchange
 from headrace.config import permissions as needed
-from headrace.config.permissions import Need
+from headrace.config.permissions import Access, Need
+from headrace.config.topology import members_exchange
 from headrace.operations.doctor.examination import Examination
 from headrace.operations.findings import Finding
 
@@ -28,6 +29,9 @@ async def permissions(examination: Examination) -> AsyncIterator[Finding]:
             Need("configure", reports_exchange(queue), _REPORT),
             Need("write", reports_exchange(queue), _REPORT),
         ]
+        if config.queue(queue).partitions:
+            accesses: tuple[Access, ...] = ("configure", "write", "read")
+            needs += [Need(each, members_exchange(queue), "share the partitions out") for each in accesses]
         if config.queue(queue).scaling.mode == "measured":
             needs += reporting
         elif config.queue(queue).declare:

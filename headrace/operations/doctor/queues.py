@@ -131,14 +131,18 @@ async def policies(examination: Examination) -> AsyncIterator[Finding]:
 
 async def consumer_timeout(examination: Examination) -> AsyncIterator[Finding]:
     config, listing = examination.config, examination.listing
+    holds = {
+        name: config.queue(queue).longest_hold
+        for queue in examination.queues
+        for name in topology.work_queues(queue, config.queue(queue))
+    }
     by_policy = {
         each.name: each.setting("consumer-timeout")
-        for each in await governed(config.broker, {queue: {} for queue in examination.queues})
+        for each in await governed(config.broker, {queue: {} for queue in holds})
     }
-    for queue in examination.queues:
+    for queue, hold in holds.items():
         by_argument = listing.get(queue, {}).get("arguments", {}).get("x-consumer-timeout")
         limits = [millis / 1000 for millis in (by_policy.get(queue), by_argument) if millis]
-        hold = config.queue(queue).longest_hold
         if not limits:
             stated = format_duration(config.broker.consumer_timeout)
             remedy = f"Ask its owner whether it is {stated}, as broker.consumer_timeout says."
