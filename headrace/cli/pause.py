@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from headrace.cli.celery_apps import app_option, load_config
 from headrace.cli.options import DURATION, config_option, echo_json, json_option, warn
-from headrace.config import Config
 from headrace.core.pauses import LONGEST_POLL_SECONDS
 from headrace.operations.pause import pause, resume, wait_until_obeyed
 
@@ -17,9 +17,12 @@ _WAIT_SECONDS = 2 * LONGEST_POLL_SECONDS
 @click.command("pause")
 @click.argument("queue")
 @click.option("--for", "seconds", type=DURATION, help="Resume by itself after this time, such as 30m.")
+@app_option
 @config_option
 @json_option
-def pause_command(queue: str, seconds: float | None, config_path: Path | None, as_json: bool) -> None:
+def pause_command(
+    queue: str, seconds: float | None, app: str | None, config_path: Path | None, as_json: bool
+) -> None:
     """Stop every worker of a queue from starting messages. Running ones finish, and the rest wait.
 
     The pause outlives restarts, and holds for new workers too.
@@ -28,7 +31,7 @@ def pause_command(queue: str, seconds: float | None, config_path: Path | None, a
     Example:
       headrace pause orders --for 30m
     """
-    config = Config.load(config_path)
+    config = load_config(config_path, app)[0]
     paused = asyncio.run(pause(config, queue, seconds))
     if as_json:
         echo_json({"queue": queue} | paused.as_json())
@@ -44,16 +47,17 @@ def pause_command(queue: str, seconds: float | None, config_path: Path | None, a
 
 @click.command("resume")
 @click.argument("queue")
+@app_option
 @config_option
 @json_option
-def resume_command(queue: str, config_path: Path | None, as_json: bool) -> None:
+def resume_command(queue: str, app: str | None, config_path: Path | None, as_json: bool) -> None:
     """End a queue's pause. Its workers take messages again within a few seconds.
 
     \b
     Example:
       headrace resume orders
     """
-    was_paused = asyncio.run(resume(Config.load(config_path), queue))
+    was_paused = asyncio.run(resume(load_config(config_path, app)[0], queue))
     if as_json:
         echo_json({"queue": queue, "paused": False, "was_paused": was_paused})
     else:
