@@ -8,6 +8,7 @@ import time
 import pytest
 from kombu import Exchange, Queue
 
+from headrace.local.ports import free_port
 from tests.support.processes import descendants, survivors
 from tests.support.waiting import until
 
@@ -15,6 +16,7 @@ slow = pytest.mark.slow
 THREADS = '[queues.celery]\nworkload = "io"\n'
 each_workload = pytest.mark.parametrize("toml", ["", THREADS], ids=["processes", "threads"])
 
+ONE = "@app.task\ndef one():\n    return 1\n"
 HELD = """
 @app.task
 def held(n):
@@ -244,7 +246,7 @@ def test_pickle_is_read_where_the_app_accepts_it(project):
 
 @slow
 def test_a_deleted_queue_is_declared_again_as_celery_would(project, vhost):
-    project.write("app.conf.task_queue_max_priority = 5\n@app.task\ndef one():\n    return 1\n")
+    project.write("app.conf.task_queue_max_priority = 5\n" + ONE)
     project.run()
     vhost.api("queues/{vhost}/celery", "DELETE")
     assert until(lambda: vhost.queue("celery"))["arguments"]["x-max-priority"] == 5
@@ -272,6 +274,46 @@ def test_handlers_run_beside_the_tasks(project, vhost):
         producer.publish({"n": 21}, routing_key="orders")
     assert until(lambda: project.notes("doubled")) == [42]
     assert (vhost.queue("orders")["type"], vhost.queue("celery")["type"]) == ("quorum", "classic")
+
+
+@slow
+def test_nodes_that_are_down_are_passed_over(project, vhost):
+    down = [f"amqp://guest:guest@127.0.0.1:{free_port()}/{vhost.name}" for _ in range(2)]
+    project.env["BROKER"] = ";".join([*down, vhost.url])
+    project.write(ONE)
+    project.run()
+    assert project.send("one").get(timeout=60, interval=0.05) == 1
+
+
+@slow
+def test_the_config_s_broker_is_also_where_tasks_send(project, vhost):
+    project.env |= {"BROKER": f"amqp://127.0.0.1:{free_port()}", "HEADRACE_BROKER__URL": vhost.url}
+    project.write(ONE)
+    worker = project.run()
+    chain = project.client.signature("proj.one") | project.client.signature("proj.one", immutable=True)
+    assert chain().get(timeout=60, interval=0.05) == 1
+    assert "name different brokers" in worker.output()
+
+
+@slow
+def test_pool_processes_are_replaced_and_the_worker_stops_without_their_server(project):
+    project.write("""
+        app.conf.update(worker_concurrency=1, worker_max_tasks_per_child=1)
+        signals.worker_process_shutdown.connect(lambda pid, **_: note("ended", pid), weak=False)
+        @app.task
+        def ids():
+            return os.getpid(), os.getppid()
+    """)
+    worker = project.run()
+    (first, server), (second, _) = (project.send("ids").get(timeout=60, interval=0.05) for _ in range(2))
+    until(lambda: project.notes("ended") == [first, second])
+    children = descendants(worker.pid)
+    os.kill(server, signal.SIGKILL)
+    until(lambda: not survivors(children))
+    result = project.send("ids")
+    worker.wait()
+    project.run()
+    assert result.get(timeout=60, interval=0.05)
 
 
 DJANGO = {

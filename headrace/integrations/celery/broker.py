@@ -3,6 +3,8 @@
 import asyncio
 import os
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, urlencode, urlunsplit
 
@@ -61,6 +63,13 @@ def use_broker(app: Any, broker: BrokerConfig) -> None:
     app._pool = app.amqp._producer_pool = None  # noqa: SLF001 - made already if it sent while it was imported
 
 
+@contextmanager
+def connected(app: Any) -> Iterator[Any]:
+    """A connection of the app's own, to the first of its nodes that answers."""
+    with app.connection_for_read() as connection:
+        yield connection.ensure_connection(max_retries=len(connection.alt), interval_start=0, interval_step=0)
+
+
 class Declarer:
     """Declares with kombu, from the app's own `Queue` objects, so no argument differs from a producer's."""
 
@@ -86,8 +95,7 @@ class Declarer:
 
     def _declare(self, name: str) -> None:
         queues = self._app.amqp.queues
-        with self._app.connection_for_read() as connection:
-            connection.connect()
+        with connected(self._app) as connection:
             queues[name](connection.default_channel).declare()
             if uses_native_delays(self._app):
                 self._declare_delays(connection, queues[name])

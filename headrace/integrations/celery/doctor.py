@@ -14,6 +14,7 @@ from headrace.config import Config
 from headrace.config.permissions import Need
 from headrace.core.errors import BrokerError
 from headrace.core.text import without_passwords
+from headrace.integrations.celery.broker import connected
 from headrace.operations.findings import Finding, unseen
 
 if TYPE_CHECKING:  # a worker need not load the doctor
@@ -48,8 +49,7 @@ class Description:
     def _compare(self, name: str) -> Finding | None:
         """To declare a queue that exists changes nothing, and gets the broker's verdict on its arguments."""
         try:
-            with self.app.connection_for_read() as connection:
-                connection.connect()
+            with connected(self.app) as connection:
                 queue = self.app.amqp.queues[name](connection.default_channel)
                 queue.queue_declare(passive=True)
                 queue.queue_declare()

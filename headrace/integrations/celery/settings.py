@@ -12,8 +12,9 @@ from headrace.core.units import format_duration
 from headrace.integrations.celery.broker import urls_of
 from headrace.integrations.celery.messages import seconds
 
-FORCED: Mapping[str, Any] = {"declare": False, "retry_delays": (), "source": "rabbitmq"}
-"""Celery declares the queue and does the retrying, whatever the queue's table says."""
+FORCED: Mapping[str, Any] = {"declare": False, "retry_delays": (), "pause": None, "source": "rabbitmq"}
+"""Celery declares the queue and does the retrying, whatever the queue's table says. A `pause` would
+run a task again whose failure Celery has already stored."""
 
 _LIMIT_MARGIN = 5  # so that a task's own limit strikes first, and is the one that is reported
 _THREADED_POOLS = ("thread", "gevent", "eventlet")

@@ -103,10 +103,10 @@ ANYWHERE = {
     "group": lambda: outcome(group(add.s(n, n) for n in range(5))()),
     "callback": lambda: linked(add.s(1, 2), "linked", link=record.s("linked")),
     "errback": lambda: linked(fail.s(), "errback", link_error=on_error.s("errback")),
-    "replace": lambda: outcome(proj.replaced.delay(1)),
 }
 WITH_REDIS = {
     "ignore": parked,
+    "replace": lambda: outcome(proj.replaced.delay(1)),
     "broken chain": lambda: outcome(chain(add.s(1, 2), fail.s(), add.s(1))()),
     "chord": lambda: outcome(chord((add.s(n, n) for n in range(8)), total.s())()),
     "broken chord": lambda: kind(chord([add.s(1, 1), fail.s()], total.s())()),
