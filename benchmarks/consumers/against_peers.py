@@ -132,23 +132,27 @@ def publishing(broker: LocalBroker, rounds: int) -> None:
     ways = {"headrace": with_headrace, "aio_pika": with_aio_pika}
     with Rig(broker, "headrace") as rig:
         for name in [*ways] * rounds:
-            start = time.perf_counter()
+            start, cpu = time.perf_counter(), time.process_time()
             uvloop.run(ways[name](rig))
             figures[name].append(count / (time.perf_counter() - start))
+            figures[name, "cpu"].append((time.process_time() - cpu) * 1e6 / count)
             rig.purge()
-    rows = [[name, figures.spread(name), figures.ratio(name, "aio_pika")] for name in ways]
-    print_table(["Publisher", "msg/s", "Against aio-pika"], rows)
+    rows = [
+        [name, figures.spread(name), figures.ratio(name, "aio_pika"), figures.spread((name, "cpu"))]
+        for name in ways
+    ]
+    print_table(["Publisher", "msg/s", "Against aio-pika", "CPU µs"], rows)
 
 
 def sync_publishing(broker: LocalBroker, rounds: int) -> None:
     """The same messages from threads that each wait for every confirm, as web views do."""
-    figures, body = Figures(), json.dumps(order()).encode()
+    figures, each, body = Figures(), 500, json.dumps(order()).encode()
 
-    def with_headrace(rig: Rig, threads: int, each: int) -> None:
+    def with_headrace(rig: Rig, threads: int) -> None:
         with SyncPublisher(rig.config) as publisher, ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda _: [publisher.publish("q", body) for _ in range(each)], range(threads)))
 
-    def with_kombu(rig: Rig, threads: int, each: int) -> None:
+    def with_kombu(rig: Rig, threads: int) -> None:
         def publish(_: int) -> None:
             # A connection and a producer for each thread: no pool to go through, and nothing to declare.
             with kombu.Connection(rig.url, transport_options={"confirm_publish": True}) as connection:
@@ -164,9 +168,9 @@ def sync_publishing(broker: LocalBroker, rounds: int) -> None:
     with Rig(broker, "headrace") as rig:
         for threads, name in cases * rounds:
             start, cpu = time.perf_counter(), time.process_time()
-            ways[name](rig, threads, 1000)
-            figures[threads, name].append(threads * 1000 / (time.perf_counter() - start))
-            figures[threads, name, "cpu"].append((time.process_time() - cpu) * 1000 / threads)
+            ways[name](rig, threads)
+            figures[threads, name].append(threads * each / (time.perf_counter() - start))
+            figures[threads, name, "cpu"].append((time.process_time() - cpu) * 1e6 / (threads * each))
             rig.purge()
     rows = [
         [*case, figures.spread(case), figures.ratio(case, (case[0], "kombu")), figures.spread((*case, "cpu"))]
