@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 from weakref import WeakSet
 
@@ -23,6 +24,8 @@ from headrace.publisher.confirm import Confirm
 from headrace.publisher.outgoing import Outgoing, new_id
 from headrace.publisher.routes import Routes
 
+_LINGERING_TURNS = 50
+
 
 class Session:
     """It connects when the first message needs it, and again after every loss, until it is closed."""
@@ -36,6 +39,8 @@ class Session:
         self._partitions = {name: settings.partitions for name, settings in config.queues.items()}
         self._correlation_ids: set[str] = set()
         self._failed: WeakSet[Confirm] = WeakSet()
+        self._closed = asyncio.Event()
+        self._lingering = asyncio.create_task(_linger(self._closed), context=Context())
         self._trace = _tracer(config) if config.tracing.enabled else None
 
     async def open(self) -> None:
@@ -50,6 +55,7 @@ class Session:
                 for confirm in list(self._failed):
                     confirm.log_if_unseen()
         finally:
+            self._closed.set()
             await self._link.close()
 
     async def declare(self, queue: str) -> None:
@@ -126,6 +132,20 @@ class Session:
         exchange, headers = delays.route(min(due - time.monotonic(), outgoing.delay), lane, to)
         outgoing.add_headers(headers)
         return frames.route(exchange, outgoing.routing_key)
+
+
+async def _linger(closed: asyncio.Event) -> None:
+    """Keep a loop turning for a moment if it ends while the session is open.
+
+    `asyncio.run` cancels every task and waits for those alone. aiormq answers by starting more, and
+    asyncio would log each of them as destroyed.
+    """
+    try:
+        await closed.wait()
+    except asyncio.CancelledError:
+        for _ in range(_LINGERING_TURNS):
+            await asyncio.sleep(0)
+        raise
 
 
 def _tracer(config: Config) -> Callable[[Outgoing, Confirm], None]:

@@ -121,7 +121,7 @@ def test_parent_and_children_each_publish_and_flush_at_exit(vhost):
 @pytest.mark.slow
 def test_after_a_fork_a_publisher_refuses_the_parent_s_loop_and_works_on_a_new_one(vhost):
     program = """
-        import asyncio, os
+        import asyncio, gc, os
         from headrace import Publisher
 
         runner, publisher = asyncio.Runner(), Publisher()
@@ -132,7 +132,9 @@ def test_after_a_fork_a_publisher_refuses_the_parent_s_loop_and_works_on_a_new_o
                 loop.run_until_complete(publisher.publish("q", b""))
             except RuntimeError as error:
                 print(error, flush=True)
-            asyncio.run(publisher.publish("q", b""))
+            for _ in range(5):
+                asyncio.run(publisher.publish("q", b""))
+            gc.collect()  # a task that a loop left behind would be logged now
             os._exit(0)
         os.wait()
         loop.run_until_complete(publisher.publish("q", b""))
@@ -140,7 +142,7 @@ def test_after_a_fork_a_publisher_refuses_the_parent_s_loop_and_works_on_a_new_o
         runner.close()
     """
     assert "inherited through a fork" in run(program, vhost)
-    assert asyncio.run(ready(vhost, "q")) == 2
+    assert asyncio.run(ready(vhost, "q")) == 6
 
 
 @pytest.mark.slow
