@@ -234,3 +234,21 @@ async def test_four_relays_give_each_tick_of_a_schedule_one_job(configure, db, r
     assert set(ticks.values()) == {1}
     assert max(ticks) - min(ticks) == timedelta(seconds=len(ticks) - 1)
     assert all(job.payload == {"n": 1} and job.key.startswith("schedule:beat:") for job in made)
+
+
+@pytest.mark.slow
+async def test_a_job_that_a_higher_priority_has_overtaken_is_not_taken_for_lost(
+    configure, db, vhost, relaying
+):
+    config = configure({"resend_after": "50ms"}, timeout="50ms")
+    await fill(config, "q", [])
+    async with relaying(config):
+        overtaken = jobs.enqueue(db, "q", "low")
+        await has_ready(vhost, "q", 1)
+        await async_until(lambda: not unsent(db))
+        db.execute(  # two later ones: one is still counted as the queue's message, and one is gone
+            """INSERT INTO headrace_jobs.jobs (id, queue, payload, run_at, sent_at, priority)
+            SELECT gen_random_uuid(), 'q', '{}', now(), clock_timestamp(), 9 FROM generate_series(1, 2)"""
+        )
+        resent = "SELECT array_agg(id::text) FROM headrace_jobs.jobs WHERE losses > 0"
+        assert overtaken not in await async_until(lambda: db.execute(resent).fetchone()[0])

@@ -327,3 +327,19 @@ async def test_a_worker_without_the_url_leaves_jobs_for_one_that_has_it(
     assert "this worker has no jobs.url" in caplog.text
     async with running(worker_of(gate), config):
         assert (await reaches(id, "completed")).attempts == 1
+
+
+@pytest.mark.slow
+async def test_a_redriven_job_waits_for_room_under_its_concurrency_key(
+    configure, db, relaying, reaches, gate
+):
+    config, acked = configure(), settled("ack")
+    failed, other = jobs.enqueue_many(db, "q", [jobs.NewJob({}, concurrency_key="acme")] * 2)
+    gate.end(Reject("no"))
+    async with running(worker_of(gate), config), relaying(config):
+        await reaches(other, "active")
+        await knock(config, failed)
+        await async_until(acked)
+        assert (jobs.get(db, failed).state, gate.attempts) == ("waiting", [1, 1])
+        gate.end(None, None)
+        assert (await reaches(failed, "completed")).attempts == 2
