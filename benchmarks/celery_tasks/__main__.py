@@ -20,7 +20,7 @@ from headrace.local.process import Process
 from headrace.local.sources import throwaway_broker
 
 DEEP = 64  # messages held for each slot, which is Celery's best setting for short tasks
-_WARM_UP = 200
+_WARM_UP = 64
 _ORDER = {"id": 1, "customer": "c-1042", "lines": [{"sku": "a-1", "count": 2}]}
 
 
@@ -84,6 +84,7 @@ def compare(url: str, options: argparse.Namespace) -> None:
     for _ in range(options.rounds):
         for name, (arguments, table) in subjects.items():
             runs[name].append(measure(url, arguments, table, options.tasks, options.seconds))
+            print(name, *(f"{figure:.0f}" for figure in runs[name][-1]), file=sys.stderr)
     print("| Worker | CPU a task | Tasks a second | Memory |\n|---|--:|--:|--:|")
     for name, figures in runs.items():
         cpu, rate, memory = map(statistics.median, zip(*figures, strict=True))

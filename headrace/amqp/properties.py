@@ -96,6 +96,20 @@ def _layout(fields: tuple[str, ...]) -> tuple[bytes, list[str]]:
     return sum(_FLAGS[name] for name in present).to_bytes(2), present
 
 
+def decode_all(encoded: bytes) -> tuple[dict[str, object], dict[str, object]]:
+    """All fields and all headers as Python values, more quickly than `Properties` gives them."""
+    flags, headers = int.from_bytes(encoded[:2]), b""
+    if flags & _FLAGS["headers"]:
+        start, end = _span(encoded, "headers")
+        headers = encoded[start + 4 : end]
+        encoded = (flags ^ _FLAGS["headers"]).to_bytes(2) + encoded[2:start] + encoded[end:]
+    fields: dict[str, object] = {
+        name: int.from_bytes(value) if name in _NUMBER_SIZES else table.text(value[1:])
+        for name, value in Properties(encoded).fields.items()
+    }
+    return fields, table.decode_table(headers)
+
+
 def find_header(encoded: bytes, name: bytes) -> bytes | None:
     """One header's encoded value, found without parsing the other properties."""
     if len(name) > 255 or not int.from_bytes(encoded[:2]) & _FLAGS["headers"]:

@@ -14,6 +14,7 @@ _FIXED_SIZES = {kind: layout.size for kind, layout in _NUMBERS.items()} | {b"D":
 _SIZED = {b"S", b"x", b"A", b"F"}
 _STEPS = {kind[0]: 1 + size for kind, size in _FIXED_SIZES.items()} | {kind[0]: 0 for kind in _SIZED}
 _LENGTH = struct.Struct(">I").unpack_from
+_TEXT, _VOID = b"SV"
 _MAX_DEPTH = 32
 
 
@@ -46,6 +47,24 @@ def find(data: bytes, key: bytes, start: int, end: int) -> bytes | None:
         value = place + 1 + len(key)
         return data[value : min(_value_end(data, value), end)]
     return split_table(data[start:end]).get(text(key)) if place >= 0 else None
+
+
+def decode_table(table: bytes) -> dict[str, object]:
+    """Every entry as Python, in one pass. Text and voids, which most headers are, take a short cut."""
+    entries: dict[str, object] = {}
+    position = 0
+    try:
+        while position < len(table):
+            start = position + 1 + table[position]
+            key, kind = table[position + 1 : start].decode(), table[start]
+            position = start + (_STEPS[kind] or 5 + _LENGTH(table, start + 1)[0])
+            if kind == _TEXT:
+                entries[key] = table[start + 5 : position].decode()
+            else:
+                entries[key] = None if kind == _VOID else decode(table[start:position])
+    except (LookupError, UnicodeDecodeError, struct.error):
+        return {key: decode(value) for key, value in split_table(table).items()}
+    return entries
 
 
 def join_table(entries: Mapping[str, bytes]) -> bytes:

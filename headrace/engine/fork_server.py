@@ -84,7 +84,11 @@ class ForkedProcess:
         return int.from_bytes(self._status.recv(_NUMBER_BYTES, socket.MSG_PEEK), signed=True)
 
     def is_alive(self) -> bool:
-        return not wait([self._status], 0)
+        try:
+            self._status.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return True
+        return False
 
     def join(self, timeout: float | None = None) -> None:
         wait([self._status], timeout)

@@ -13,7 +13,7 @@ from kombu.common import Broadcast
 from ruamel.yaml import YAML
 
 from headrace import Config, ConfigError, Worker
-from headrace.amqp.properties import Properties, with_identity
+from headrace.amqp.properties import Properties, decode_all, with_identity
 from headrace.integrations.celery.differences import differences
 from headrace.integrations.celery.settings import configure, default_queues, routed_queues
 from tests.support.waiting import until
@@ -154,6 +154,20 @@ def test_naming_a_message_changes_nothing_else(fields, name):
     named = with_identity(Properties.persistent({"a": 1}, **fields).encode(), "id", name)
     expected = fields | {"message_id": "id"} | ({"type": name} if len(name.encode()) < 256 else {})
     assert named == Properties.persistent({"a": 1}, **expected).encode()
+
+
+_values = st.none() | st.text() | st.binary() | st.integers(0, 9) | st.just("\udcff") | st.just([None, 1.5])
+
+
+@given(st.dictionaries(st.text(max_size=9), _values), st.binary(max_size=30))
+def test_decoding_all_properties_at_once_gives_what_the_slow_way_does(headers, noise):
+    encoded = Properties.persistent(headers, reply_to="r").encode()
+    assert decode_all(encoded) == (
+        {"delivery_mode": 2, "reply_to": "r"},
+        Properties(encoded).decoded_headers(),
+    )
+    broken = b"\x20\x00" + len(noise).to_bytes(4) + noise
+    assert repr(decode_all(broken)[1]) == repr(Properties(broken).decoded_headers())
 
 
 APP = """

@@ -12,12 +12,16 @@ from kombu import Message as KombuMessage
 from kombu.serialization import prepare_accept_content
 
 from headrace.amqp import table
-from headrace.amqp.properties import Properties
+from headrace.amqp.properties import decode_all
 from headrace.amqp.receiving import RawMessage
 from headrace.core import headers as names
 
 _ETA_KEY = table.short_string("eta")
-_NUMBERS = ("delivery_mode", "priority", "timestamp")
+# Celery writes these three headers even when they say nothing, as they do for most tasks.
+_UNSET = [
+    (table.short_string(name), table.short_string(name) + table.encode(value))
+    for name, value in (("eta", None), ("expires", None), ("timelimit", [None, None]))
+]
 _OURS = "x-headrace-"
 
 
@@ -28,6 +32,9 @@ class Terms:
     eta: float | None = None
     expires: float | None = None
     time_limit: float | None = None
+
+
+_NO_TERMS = Terms()
 
 
 class Reader:
@@ -49,24 +56,21 @@ class Reader:
 
     def terms(self, raw: RawMessage) -> Terms:
         """What is malformed is left out here, and refused when the task is about to run."""
-        get = raw.header if raw.properties.find(_ETA_KEY) >= 0 else self._fields(raw).get
+        encoded = raw.properties
+        if all(encoded.count(key) == 1 and encoded.find(entry) >= 0 for key, entry in _UNSET):
+            return _NO_TERMS
+        get = raw.header if encoded.find(_ETA_KEY) >= 0 else self._fields(raw).get
         limits = get("timelimit")
         limit = limits[0] if isinstance(limits, list | tuple) and limits else None
         return Terms(self._moment(get("eta")), self._moment(get("expires")), seconds(limit))
 
     def message(self, raw: RawMessage, queue: str) -> Any:
         """The message as kombu would deliver it. A retry copies its headers, so ours are left out."""
-        parsed = Properties(raw.properties)
-        is_copy = names.ROUTING_KEY in parsed.headers
-        headers = {
-            name: table.decode(value)
-            for name, value in parsed.headers.items()
-            if not name.startswith(_OURS) and name not in names.BROKERS
-        }
-        properties: dict[str, Any] = {
-            name: int.from_bytes(value) if name in _NUMBERS else table.text(value[1:])
-            for name, value in parsed.fields.items()
-        }
+        properties, headers = decode_all(raw.properties)
+        is_copy, is_redelivered = names.ROUTING_KEY in headers, names.REDELIVERED in headers
+        if raw.properties.find(b"x-") >= 0:
+            for name in [each for each in headers if each.startswith(_OURS) or each in names.BROKERS]:
+                del headers[name]
         return KombuMessage(
             raw.body,
             content_type=properties.get("content_type"),
@@ -74,7 +78,7 @@ class Reader:
             delivery_info={  # a retry is sent the same way
                 "exchange": "" if is_copy else raw.exchange,
                 "routing_key": queue if is_copy else raw.routing_key,
-                "redelivered": raw.redelivered or names.REDELIVERED in parsed.headers,
+                "redelivered": raw.redelivered or is_redelivered,
             },
             properties=properties | {"application_headers": headers},
             headers=headers,
