@@ -24,6 +24,7 @@ class StopSignals:
         self._seen = {"handler": 0, "socket": 0}
         self._counting = threading.RLock()  # a handler can interrupt another
         self._reading, self._writing = socket.socketpair()
+        self._reading.setblocking(True)  # the application may have set a default timeout
         self._writing.setblocking(False)
         self._loops_socket = -1
         handle_stop_signals(lambda *_: self._see("handler"))

@@ -121,3 +121,10 @@ def test_a_signal_during_start_up_is_a_clean_stop(vhost, app):
     worker = app.fleet(vhost, lifespan + "worker = Worker(lifespan=lifespan)" + WAITS).start()
     until(lambda: app.notes("opening"))
     assert worker.stop() == 0
+
+
+@pytest.mark.slow
+def test_a_default_socket_timeout_does_not_end_the_thread_that_hears_signals(vhost, app):
+    worker = app.start(vhost, "import socket\nsocket.setdefaulttimeout(0.001)\n" + WAITS)
+    assert worker.stop() == 0
+    assert "headrace-signals" not in worker.output()

@@ -26,7 +26,7 @@ class Node:
         self.controller = self.consumer = self
         self.runs_tasks_here = False
         # Receivers block, and Django refuses them its database on an event loop. One thread keeps the order.
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="headrace-signals")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="headrace-celery")
         self._is_ready = self._is_stopping = False
 
     def initialise(self, queues: list[str]) -> None:
