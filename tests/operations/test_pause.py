@@ -215,3 +215,29 @@ async def test_the_commands_show_the_pause_and_what_is_still_running(vhost, app,
     assert "q is paused since" in shown and r"order-\x1b[31m" in shown
     assert run("resume", "q") == "q is resumed.\n"
     app.release()
+
+
+@pytest.mark.slow
+async def test_a_pause_outlives_the_broker_and_can_be_set_in_an_alarm(own_broker, own_vhost):
+    calls, config = Calls(), own_vhost.config(queues={"q": {"retry_delays": []}})
+    calls.go.set()
+    await fill(config, "q", [1])
+    timed = await pause(config, "q", 3600)
+    async with running(calls.worker, config) as runtime:
+        await asyncio.to_thread(own_broker.save_declarations)
+        await asyncio.to_thread(own_broker.kill)
+        await async_until(lambda: not runtime.health.is_ready())
+        await asyncio.to_thread(own_broker.start)
+        await async_until(runtime.health.is_ready)
+        assert is_paused(runtime) and not calls.started
+
+        async def is_whole():
+            return await in_force(config) == timed
+
+        await async_until(is_whole)
+        await asyncio.to_thread(own_broker.ctl, "set_vm_memory_high_watermark", "0")
+        with pytest.raises(BrokerError, match="stays so until `headrace resume`"):
+            await pause(config, "q", 60)
+        assert (await pause(config, "q")).until is None and not calls.started
+        assert await resume(config, "q")
+        await async_until(lambda: calls.started)
