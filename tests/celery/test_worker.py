@@ -34,8 +34,10 @@ def settled(result):
 
 def dead_letters(project, headrace, count):
     def listed():
-        done = headrace("dlq", "list", "celery", "--app", "proj:app", "--json", env=project.env)
-        letters = json.loads(done.stdout)["messages"]
+        done = headrace(
+            "dlq", "show", "celery", "--limit", 99, "--app", "proj:app", "--json", env=project.env
+        )
+        letters = json.loads(done.stdout)["messages"] if done.stdout else []
         return len(letters) >= count and letters
 
     return until(listed)
@@ -55,6 +57,7 @@ def test_a_failed_task_runs_once_and_is_kept_by_name_for_a_redrive(project, vhos
     until(lambda: worker.metric("headrace_messages_total", outcome="dead_letter"))
     [letter] = dead_letters(project, headrace, 1)
     assert (letter["id"], letter["error"]) == (result.id, "proj.picky: ValueError: not yet")
+    assert 'in picky\n    raise ValueError("not yet")' in letter["traceback"]
     assert (result.state, len(project.notes("ran"))) == ("FAILURE", 1)
     assert worker.metric("headrace_tasks_total", task="proj.picky", state="FAILURE") == 1
     assert f'"task_name": "proj.picky", "task_id": "{result.id}"' in worker.output()

@@ -13,7 +13,7 @@ from headrace.amqp.receiving import RawMessage, raw_of
 from headrace.core.message import Message
 from headrace.core.outcomes import Failure, GiveBack
 from headrace.core.text import shorten
-from headrace.engine.failures import MAX_ERROR_BYTES, describe
+from headrace.engine.failures import MAX_ERROR_BYTES, describe, trace_of
 from headrace.integrations.celery.interrupts import Aborted, Interruptible
 from headrace.integrations.celery.messages import Reader, decoded, seconds
 
@@ -136,10 +136,8 @@ def _verdict(request: Any, info: Any) -> Verdict:
 
 
 def _failure(reason: Any, name: str | None, error: BaseException) -> Failure:
-    """It has no traceback, since Celery has logged that."""
-    return Recorded(
-        reason, shorten(f"{name}: " * bool(name) + describe(error), MAX_ERROR_BYTES), exception=error
-    )
+    text = shorten(f"{name}: " * bool(name) + describe(error), MAX_ERROR_BYTES)
+    return Recorded(reason, text, trace_of(error), exception=error)
 
 
 def _fields(request: Any) -> dict[str, Any]:
