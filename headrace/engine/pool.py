@@ -46,7 +46,6 @@ class ProcessExecutor(Executor):
         self._running: dict[Message, _Child] = {}
         self._children: list[_Child] = []
         self._idle: asyncio.Queue[_Child] = asyncio.Queue()
-        self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="headrace-pool")
 
     async def start(self, on_overrun: OnOverrun) -> None:
         await super().start(on_overrun)
@@ -60,17 +59,20 @@ class ProcessExecutor(Executor):
         self._children = [_Child(pickled) for _ in range(self._concurrency)]
         for child in self._children:
             self._idle.put_nowait(child)
-        if not all(await asyncio.gather(*(self._in_thread(child.revive) for child in self._children))):
+        if not all(await asyncio.gather(*(child.in_thread(child.revive) for child in self._children))):
             raise ConfigError(f"A pool process could not set up handler {self._name}; see its error.")
 
     async def call(self, call: Call, message: Message) -> object:
         child = await self._idle.get()
+        why: str | None = "was cut off"  # as by a middleware's deadline, while its thread is still busy
         try:
-            return await self._call_in(child, call, message)
+            result = await self._call_in(child, call, message)
+            why = self._reason_to_replace(child)
+            return result
         finally:
-            if not self._closed and (why := self._reason_to_replace(child)):
+            if why and not self._closed:
                 log.info("Replacing a pool process of handler %s, which %s", self._name, why)
-                self._in_thread(child.replace).add_done_callback(lambda _: self._idle.put_nowait(child))
+                child.in_thread(child.replace).add_done_callback(lambda _: self._idle.put_nowait(child))
             else:
                 self._idle.put_nowait(child)
 
@@ -91,12 +93,11 @@ class ProcessExecutor(Executor):
                 child.wait_for_exit(deadline - time.monotonic())
         for child in self._children:
             child.retire()
-        self._threads.shutdown(wait=False)
 
     async def _call_in(self, child: "_Child", call: Call, message: Message) -> object:
-        if not child.is_alive and not await self._in_thread(child.revive):
+        if not child.is_alive and not await child.in_thread(child.revive):
             return Failure("crash", "the pool process could not be started")
-        answer = self._in_thread(lambda: child.call(self._calls.index(call), message))
+        answer = child.in_thread(lambda: child.call(self._calls.index(call), message))
         self._running[message] = child
         is_late = True
         try:
@@ -111,7 +112,7 @@ class ProcessExecutor(Executor):
                 child.kill()
         result = await answer  # at once after a kill, which ends the thread's wait
         if is_late and has_answered:
-            await self._in_thread(lambda: child.wait_for_exit(_EXIT_SECONDS))
+            await child.in_thread(lambda: child.wait_for_exit(_EXIT_SECONDS))
         return result if has_answered else self._timed_out
 
     def _reason_to_replace(self, child: "_Child") -> str | None:
@@ -122,12 +123,9 @@ class ProcessExecutor(Executor):
             return f"has grown to {format_size(used)}"
         return None
 
-    def _in_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
-        return self._loop.run_in_executor(self._threads, call)
-
 
 class _Child:
-    """The worker's end of one pool process. `revive`, `call` and `replace` block."""
+    """The worker's end of one pool process. `revive`, `call` and `replace` block, so they go `in_thread`."""
 
     def __init__(self, pickled_calls: bytes) -> None:
         self.calls = 0
@@ -135,6 +133,11 @@ class _Child:
         self._process: multiprocessing.process.BaseProcess | fork_server.ForkedProcess | None = None
         self._ending = threading.Lock()  # so that no signal goes to an id that was freed meanwhile
         self._retired = False
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="headrace-pool")
+
+    def in_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
+        """There is one thread, so a call also waits for an earlier one that nobody awaits any more."""
+        return asyncio.wrap_future(self._thread.submit(call))
 
     @property
     def is_alive(self) -> bool:
@@ -220,6 +223,7 @@ class _Child:
     def retire(self) -> None:
         self._retired = True
         self.kill()
+        self._thread.shutdown(wait=False)
 
     def _reap(self, *, wait: bool = False) -> int | None:
         if (process := self._process) is None:

@@ -54,7 +54,14 @@ class ThreadExecutor(Executor):
         self._calls[answer] = call, message
         self._deadlines.add(answer)
         self._requests.put((answer, contextvars.copy_context(), call, message))
-        return await answer
+        try:
+            return await answer
+        except asyncio.CancelledError:  # as by a middleware with a deadline of its own
+            if answer.cancelled() and answer in self._calls and not self._closed:
+                self._deadlines.discard(answer)
+                self._late.add(answer)
+                self._overrun(answer)
+            raise
 
     def time_out(self, message: Message) -> bool:
         for answer, (_, running) in self._calls.items():
@@ -107,8 +114,11 @@ class ThreadExecutor(Executor):
             self._give_up(answer)
 
     def _give_up(self, answer: _Answer) -> None:
-        if answer.done():
-            return
+        if not answer.done():
+            self._overrun(answer)
+            answer.set_result(self._timed_out)
+
+    def _overrun(self, answer: _Answer) -> None:
         call, message = self._calls[answer]
         log.warning(
             "Handler %s timed out on message %s, but its thread goes on and keeps its slot",
@@ -116,4 +126,3 @@ class ThreadExecutor(Executor):
         )
         self._overruns[answer] = overrun = self._loop.create_future()
         self._on_overrun(message, overrun, None)
-        answer.set_result(self._timed_out)

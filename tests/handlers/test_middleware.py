@@ -15,8 +15,8 @@ from headrace.engine import threads
 from headrace.testing import deliver
 from tests.handlers import pooled
 from tests.handlers.pooled import Engine, Session, notes
-from tests.support.running import fill, running, take
-from tests.support.waiting import until
+from tests.support.running import counter, fill, running, take
+from tests.support.waiting import async_until, until
 
 slow = pytest.mark.slow
 PLACES = ["loop", "thread", pytest.param("process", marks=slow)]
@@ -247,3 +247,45 @@ async def test_a_child_that_a_handler_forks_ends_no_provider(vhost, app, kind):
     worker = app.start(vhost, code)
     until(lambda: worker.metric("headrace_messages_total", outcome="ack") == 1)
     assert app.notes("commit") == [worker.pid]
+
+
+async def deadline(message: Message):
+    async with asyncio.timeout(message.json().get("deadline")):
+        yield
+
+
+async def test_a_thread_that_middleware_stops_waiting_for_keeps_its_slot_and_rolls_back(vhost):
+    worker, release, attempts = Worker(), threading.Event(), []
+    config = vhost.config(queues={"q": {"concurrency": 2, "retry_delays": ["10ms"] * 50}})
+    requeued = counter("headrace_messages_total", queue="q", outcome="requeue")
+    worker.provide(pooled.session)
+    worker.provide(Engine)
+
+    @worker.handler("q", around=deadline)
+    def handle(db: Session):
+        attempts.append(release.is_set())
+        release.wait(60)
+
+    await fill(config, "q", [{"deadline": 0.3}])
+    async with running(worker, config) as runtime:
+        await async_until(lambda: len(attempts) > 1 or (attempts and requeued()))
+        overdue = runtime.runners[0].scheduler.activity().overdue
+        release.set()
+        await async_until(lambda: len(attempts) > 1 and "commit" in notes())
+    assert (overdue, attempts[:2]) == (1, [False, True])
+    assert notes().index("rollback HandlerTimeout") < notes().index("commit")
+
+
+@slow
+async def test_a_pool_process_that_middleware_cuts_off_fails_no_other_message(vhost):
+    worker = Worker()
+    config = vhost.config(queues={"q": {"workload": "cpu", "concurrency": 1, "retry_delays": []}})
+    acks = counter("headrace_messages_total", queue="q", outcome="ack")
+    dead = counter("headrace_messages_total", queue="q", outcome="dead_letter")
+    worker.handler("q", around=deadline)(pooled.act)
+    worker.provide(pooled.session)
+    worker.provide(Engine)
+    await fill(config, "q", [{"deadline": 0.3, "sleep": 60}, {}] * 2)
+    async with running(worker, config):
+        await async_until(lambda: acks() + dead() == 4)
+    assert (acks(), dead()) == (2, 2)
