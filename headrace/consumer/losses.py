@@ -57,8 +57,9 @@ class Losses:
 
 def returns_of(raw: RawMessage) -> int:
     """How often a message has gone back to its queue, whether or not its delivery limit counts that."""
-    counts = (names.as_count(raw.header(name)) for name in (names.DELIVERY_COUNT, names.ACQUIRED_COUNT))
-    return max(counts) if raw.redelivered else 0
+    if not raw.redelivered:
+        return 0
+    return max(names.as_count(raw.header(name)) for name in (names.DELIVERY_COUNT, names.ACQUIRED_COUNT))
 
 
 def _fingerprint(raw: RawMessage) -> bytes:

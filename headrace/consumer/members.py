@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from headrace.amqp import frames
-from headrace.amqp.confirming import ConfirmingChannel
+from headrace.amqp.confirming import Answer, ConfirmingChannel
 from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import RawMessage, ReceivingChannel
@@ -55,7 +55,8 @@ class Members:
     def leave(self) -> None:
         """Tell the others at once, so that they stand by to take over."""
         self._is_leaving = True
-        self._woken.set()
+        if self._sending and self._sending.is_open:  # not left to `run`, which a quick drain ends first
+            self._publish(self._sending, 0, lambda _: None)
 
     async def run(self) -> None:
         backoff = Backoff()
@@ -87,8 +88,7 @@ class Members:
                 if self._announcing and (error := self._announcing.exception()):
                     self._announcing = None
                     raise error
-                seconds = 0 if self._is_leaving else round(interval * _MISSED_ANNOUNCEMENTS)
-                self._announcing = abandonable(self._announce(seconds))
+                self._announcing = abandonable(self._announce(round(interval * _MISSED_ANNOUNCEMENTS)))
             await asyncio.sleep(_ANSWER_SECONDS)  # which also gathers a crowd of newcomers into one answer
             self._forget_the_silent()
             with suppress(TimeoutError):
@@ -98,11 +98,14 @@ class Members:
         if self._sending is None or not self._sending.is_open:
             self._sending = await self._publishing.channel(ConfirmingChannel)
         channel, answered = self._sending, asyncio.Event()
-        route, body = frames.route(self._exchange, ""), f"{self.id} {seconds}".encode()
-        channel.publish(route, _NO_PROPERTIES, body, lambda _: answered.set())
+        self._publish(channel, seconds, lambda _: answered.set())
         await answered.wait()
         if not channel.is_open:
             raise channel.closed.result().again()
+
+    def _publish(self, channel: ConfirmingChannel, seconds: int, answer: Answer) -> None:
+        body = f"{self.id} {0 if self._is_leaving else seconds}".encode()
+        channel.publish(frames.route(self._exchange, ""), _NO_PROPERTIES, body, answer)
 
     def _hear(self, message: RawMessage) -> None:
         message.channel.ack(message)

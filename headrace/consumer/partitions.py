@@ -10,8 +10,7 @@ from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.config import Config
 from headrace.config.topology import Topology, topology, work_queues
 from headrace.consumer.access import check_access
-from headrace.consumer.intake import SUSPECT_AFTER_RETURNS
-from headrace.consumer.losses import returns_of
+from headrace.consumer.losses import Losses, returns_of
 from headrace.consumer.members import Members
 from headrace.consumer.settlement import QueueDelivery, Settlement
 from headrace.consumer.source import BrokerSource, Links, close_after_acks
@@ -28,6 +27,7 @@ log = logging.getLogger("headrace")
 
 _POLL_SECONDS = 0.02
 _HANDOVER_SECONDS = 30.0
+_SUSPECT_AFTER_RETURNS = 4  # a handover is a return too, and workers that start together make several
 
 
 class _Partition:
@@ -44,10 +44,11 @@ class _Partition:
 class _PartitionDelivery(QueueDelivery):
     """It counts as taken back as soon as its partition is being handed over, so that it does not start."""
 
-    def __init__(self, raw: RawMessage, settlement: Settlement, of: _Partition) -> None:
+    def __init__(self, raw: RawMessage, settlement: Settlement, of: _Partition, losses: Losses) -> None:
         super().__init__(raw, settlement)
         self.partition = of.name
-        self.may_have_crashed = raw.redelivered and returns_of(raw) >= SUSPECT_AFTER_RETURNS
+        # Suspects run one at a time. A worker that has just lost its own connection knows a likelier cause.
+        self.may_have_crashed = returns_of(raw) >= _SUSPECT_AFTER_RETURNS and not losses.are_recent
         self._of = of
 
     @property
@@ -184,7 +185,7 @@ class PartitionedSource(BrokerSource):
 
     def _receive(self, partition: _Partition, raw: RawMessage) -> None:
         if raw.channel is partition.channel:  # or else the close gives it back
-            self._intake.receive(raw, partial(_PartitionDelivery, of=partition))
+            self._intake.receive(raw, partial(_PartitionDelivery, of=partition, losses=self._losses))
 
     def _set_failure(self, partition: _Partition, error: BrokerError | None) -> None:
         partition.is_failing = error is not None

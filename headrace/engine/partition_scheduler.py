@@ -1,7 +1,10 @@
 """The scheduler of a queue that keeps the order within each of its partitions."""
 
 import asyncio
+import math
 import random
+import time
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -9,6 +12,7 @@ from headrace.core.message import Message
 from headrace.core.outcomes import Attempt, Outcome, Postpone
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.source import Delivery
+from headrace.engine.stalls import Activity
 
 _SHUFFLE_SECONDS = 0.5
 
@@ -22,12 +26,19 @@ class PartitionScheduler(Scheduler):
 
     def __init__(self, queue: str, attempt: Attempt, concurrency: int, **options: Any) -> None:
         super().__init__(queue, attempt, concurrency, **options)
-        self._overdue_in: dict[asyncio.Future[Any], str] = {}
+        self._overdue_in: dict[asyncio.Future[Any], tuple[str, float]] = {}  # the partition, and since when
+
+    def activity(self) -> Activity:
+        since = min((at for _, at in list(self._overdue_in.values())), default=math.inf)
+        return replace(super().activity(), blocked_at=since)
 
     def busy_partitions(self) -> set[str]:
         """Those with a message that has started and is not done with, or whose handler is still running."""
         started = chain(self._running, self._settling, self._postponed)
-        return {*(delivery.partition for delivery in started), *self._overdue_in.values()}
+        return {
+            *(delivery.partition for delivery in started),
+            *(name for name, _ in self._overdue_in.values()),
+        }
 
     def offer(self, delivery: Delivery, *, first: bool = False) -> None:
         """A suspect that leads its partition waits a random moment, so that they take turns to be first."""
@@ -42,7 +53,8 @@ class PartitionScheduler(Scheduler):
         )
 
     def keep_slot(self, message: Message, work: asyncio.Future[Any], outcome: Outcome | None) -> None:
-        self._overdue_in[work] = next(each.partition for each in self._running if each.message is message)
+        partition = next(each.partition for each in self._running if each.message is message)
+        self._overdue_in[work] = partition, time.monotonic()
         work.add_done_callback(self._overdue_in.pop)
         super().keep_slot(message, work, outcome)
 

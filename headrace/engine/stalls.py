@@ -1,5 +1,6 @@
 """Telling from a scheduler's counts that it has work and is making no progress, and why."""
 
+import math
 from dataclasses import dataclass
 
 STALL_SECONDS = 15.0
@@ -24,6 +25,8 @@ class Activity:
     """Whether the isolation lock keeps it from starting messages."""
     resumes_at: float
     """Until this time, by `time.monotonic`, it waits on purpose: for a retry in order, or a rate limit."""
+    blocked_at: float = math.inf
+    """Since when a partition has waited for an overdue handler, by `time.monotonic`."""
 
     @property
     def has_work(self) -> bool:
@@ -53,6 +56,9 @@ class StallDetector:
             self._settled, self._since = activity.settled, now
         if stall := overdue_stall(activity):
             return stall
+        if now - activity.blocked_at >= STALL_SECONDS:  # whatever the other partitions get done
+            text = "a partition waits for a handler that timed out and cannot be stopped"
+            return Stall("handlers", text, needs_restart=True)
         if activity.running:  # it may have started long after the last message was settled
             self._since = max(self._since, activity.last_started_at)
         idle = now - max(self._since, activity.resumes_at)

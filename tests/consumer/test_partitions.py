@@ -1,5 +1,7 @@
 import asyncio
+import logging
 import re
+import threading
 import time
 from collections import defaultdict
 from contextlib import AsyncExitStack
@@ -14,7 +16,9 @@ from hypothesis import strategies as st
 
 from headrace import Config, ConfigError, Message, Publisher, Reject, Worker
 from headrace.capacity.fleets import plan_fleets
+from headrace.consumer import members
 from headrace.core.partitions import partition_of, share_of
+from headrace.engine import stalls
 from headrace.operations.status import statuses
 from headrace.publisher import PublishRefused
 from tests.support.proxy import Proxy
@@ -85,6 +89,63 @@ async def test_a_retry_holds_up_only_its_own_partition_and_keeps_its_order(vhost
     async with running(worker, config):
         await async_until(lambda: sum(map(len, done.values())) == 20)
     assert done == {key: list(range(5)) for key in keys.values()}
+
+
+@pytest.mark.slow
+async def test_a_partition_behind_a_hung_thread_is_a_stall_also_while_the_others_work(
+    vhost, monkeypatch, caplog
+):
+    config, worker, release = partitioned(vhost, timeout="1s", retry_delays=[]), Worker(), threading.Event()
+    worker.handler("q")(lambda body: body[0] == 0 and release.wait(60))
+    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.1)
+    await publish_keyed(config, [0], [0])
+    async with running(worker, config) as runtime:
+        await async_until(lambda: "q is stalled: a partition waits for a handler" in caplog.text, 20)
+        assert not runtime.health.is_live()
+        release.set()
+        await async_until(runtime.health.is_live)
+
+
+@pytest.mark.slow
+async def test_partitions_stay_parallel_after_many_cut_connections(vhost, caplog):
+    caplog.set_level(logging.INFO, "headrace")
+    worker, first, rest, started = Worker(), asyncio.Event(), asyncio.Event(), []
+    keys = {partition_of(key, 4): key for key in range(20)}.values()
+
+    @worker.handler("q")
+    async def handle(body: tuple[int, int], message: Message):
+        if message.redelivered:
+            started.append(body)
+        await (rest if message.redelivered else first).wait()
+
+    await publish_keyed(partitioned(vhost), keys, [0])
+    with Proxy(vhost.url) as proxy:
+        config = vhost.config(broker={"url": proxy.url}, queues={"q": {"partitions": 4, "timeout": "90s"}})
+        async with running(worker, config) as runtime:
+            activity = runtime.runners[0].scheduler.activity
+            await async_until(lambda: activity().running == 4)
+            for cut in range(1, 6):
+                proxy.cut()
+                await async_until(
+                    lambda cut=cut: caplog.text.count("Outage over") >= cut and activity().waiting == 4
+                )
+            first.set()
+            try:
+                await async_until(lambda: len(started) == 4, 20)
+            finally:
+                rest.set()
+
+
+@pytest.mark.slow
+async def test_a_worker_that_stops_at_any_moment_tells_the_others(vhost, monkeypatch):
+    config, worker = partitioned(vhost), Worker()
+    worker.handler("q")(lambda: None)
+    monkeypatch.setattr(members, "_MISSED_ANNOUNCEMENTS", 900)
+    monkeypatch.setattr(members, "_ANSWER_SECONDS", 0.99)
+    async with running(worker, config) as staying:
+        async with running(worker, config):
+            await async_until(lambda: staying.runners[0].source._members.others)
+        await async_until(lambda: not staying.runners[0].source._members.others, 20)
 
 
 async def test_another_count_is_refused_by_workers_and_publishers(vhost):
