@@ -14,7 +14,7 @@ from headrace.core import headers as names
 from headrace.core.errors import HeadraceError, PublishRefused
 from headrace.engine import stalls
 from headrace.operations.dead_letters import DeadLetters
-from headrace.operations.letters import Selection
+from headrace.operations.selection import Selection
 from tests.support.proxy import Proxy
 from tests.support.running import counter, fill, has_ready, ready, running, take
 from tests.support.waiting import async_until, until
