@@ -59,6 +59,7 @@ async def fail_in_three_ways(vhost, count=12, **options):
     return config
 
 
+@pytest.mark.slow
 async def test_a_group_of_the_summary_can_be_shown_redriven_and_purged(vhost, headrace):
     await fail_in_three_ways(vhost)
 

@@ -83,6 +83,42 @@ async def test_running_work_finishes_the_rest_waits_and_a_new_worker_starts_paus
 
 
 @pytest.mark.slow
+async def test_no_standby_starts_an_ordered_queue_while_its_paused_worker_still_runs(vhost):
+    calls, config = Calls(), vhost.config(queues={"q": {"single_active_consumer": True}})
+    await fill(config, "q", range(6))
+    async with running(calls.worker, config) as one, running(calls.worker, config) as other:
+        await async_until(lambda: calls.started)
+        for _ in range(2):
+            await pause(config, "q")
+            await async_until(lambda: is_paused(one) and is_paused(other))
+            await resume(config, "q")
+            await async_until(lambda: all(each.runners[0].source.is_consuming for each in (one, other)))
+        assert calls.started == [(0, 1)]
+        calls.go.set()
+        await async_until(lambda: len(calls.started) == 6)
+    assert calls.started == [(number, 1) for number in range(6)]
+
+
+@pytest.mark.slow
+async def test_a_batch_that_is_still_filling_goes_back_whole(vhost):
+    worker, batches, config = Worker(), [], vhost.config(queues={"q": {"retry_delays": []}})
+
+    @worker.batch("q", size=4, wait="1m")
+    async def insert(rows: list[int]):
+        batches.append(sorted(rows))
+
+    await fill(config, "q", range(3))
+    async with running(worker, config):
+        await has_ready(vhost, "q", 0)
+        await pause(config, "q")
+        await has_ready(vhost, "q", 3)
+        await fill(config, "q", [3])
+        await resume(config, "q")
+        await async_until(lambda: batches)
+    assert batches == [[0, 1, 2, 3]]
+
+
+@pytest.mark.slow
 async def test_pausing_more_often_than_the_delivery_limit_costs_no_message(vhost):
     calls, config = Calls(), vhost.config(queues={"q": {"concurrency": 1, "prefetch": 5, "retry_delays": []}})
     await fill(config, "q", range(5))
@@ -120,6 +156,7 @@ async def test_a_timed_pause_ends_by_itself_under_the_documented_permissions_and
         await async_until(lambda: not vhost.queue("q.pause") and not vhost.api("exchanges/{vhost}/q.pause"))
 
 
+@pytest.mark.slow
 async def test_a_pause_that_ran_out_unseen_does_not_end_the_next_and_a_lost_end_is_no_end(vhost):
     config = vhost.config(queues={"q": {}})
     brief = await pause(config, "q", 1)
