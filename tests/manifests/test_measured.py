@@ -89,7 +89,9 @@ def test_the_scalers_alerts_panels_and_gauge_work_on_a_real_prometheus(tmp_path)
     queue = "eu/orders #1"
     out = generate(tmp_path, TOML, "--autoscaler", "hpa", "--queue", queue)
     run("dashboards", "--config", tmp_path / "headrace.toml", "--output", tmp_path / "monitoring")
-    state = SimpleNamespace(queue=queue, reporting=2, silent=0, fleet=SimpleNamespace(malformed=0))
+    state = SimpleNamespace(
+        pause=None, queue=queue, reporting=2, silent=0, fleet=SimpleNamespace(malformed=0)
+    )
     state.answer = lambda: Answer(2.5, 0.1, False, "")
     registry = CollectorRegistry()
     registry.register(ScalerMetrics([state]))
