@@ -136,7 +136,7 @@ class Settlement:
 
     async def _carry_out(self, delivery: QueueDelivery, outcome: Settled) -> bool | Postpone:
         if isinstance(outcome, Ack):
-            return await self._ack(delivery.raw, delivery.partition or self._queue)
+            return await self._ack(delivery.raw, self._home_of(delivery))
         if not delivery.raw.channel.is_open:
             return False
         match outcome:
@@ -150,6 +150,12 @@ class Settlement:
                 return await self._give_back(delivery, outcome.keep_place)
             case Isolate():
                 return await self._isolate(delivery, outcome.crashes)
+
+    def _home_of(self, delivery: QueueDelivery) -> str:
+        """The broker's queue that it came from."""
+        if delivery.is_suspect:
+            return topology.suspect_queue(self._queue)
+        return delivery.partition or self._queue
 
     async def _ack(self, raw: RawMessage, queue: str) -> bool:
         with suppress(BrokerError):
@@ -204,9 +210,8 @@ class Settlement:
             self.delivery_limit is not None and self.delivery_limit <= topology.SUSPECT_DELIVERY_LIMIT
         )
         if not keep_place or raw.redelivered or delivery.is_suspect or none_to_spare:
-            home = topology.suspect_queue(self._queue) if delivery.is_suspect else self._queue
             copy = _copy(delivery, {names.REDELIVERED: True})
-            if await self._copier.move_promptly(raw, frames.route("", home), copy):
+            if await self._copier.move_promptly(raw, frames.route("", self._home_of(delivery)), copy):
                 return True
         # A nack works even if the queue is full or the broker is in an alarm.
         return raw.channel.nack(raw, requeue=True)

@@ -9,6 +9,7 @@ consumers have held to the suspect queue. It is narrowed down there by the crash
 
 The count is a header. A suspect that comes back is copied with the new count before it runs, so that
 the broker's own count, which a lost connection raises too, does not reach the queue's delivery limit.
+No suspect starts until that copy is stored, or the next killer would strike while it is still held.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from headrace.amqp.errors import Closed
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.config.broker import BrokerConfig
@@ -37,6 +39,7 @@ _ALONE = 2  # crashes
 _SHARE_OF_SLOTS = 5  # suspects take at most a fifth of them
 _HEARTBEAT_SECONDS = 900.0  # so long that a handler which blocks the loop does not look like a crash
 _LONGEST_REST = 30.0
+ANSWER_SECONDS = 15.0
 
 
 class SuspectDelivery(QueueDelivery):
@@ -47,6 +50,7 @@ class SuspectDelivery(QueueDelivery):
     def __init__(self, raw: RawMessage, settlement: Settlement) -> None:
         super().__init__(raw, settlement)
         self.has_ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.is_settled = asyncio.Event()
 
     def ack_at_once(self) -> bool:
         return False
@@ -54,7 +58,10 @@ class SuspectDelivery(QueueDelivery):
     async def settle(self, outcome: Settled) -> Postpone | None:
         if not self.has_ended.done():
             self.has_ended.set_result(None)
-        return await super().settle(outcome)
+        try:
+            return await super().settle(outcome)
+        finally:
+            self.is_settled.set()
 
 
 class Suspects:
@@ -116,7 +123,8 @@ class Suspects:
 
     async def _open(self) -> ReceivingChannel:
         if self.channel is None or not self.channel.is_open:
-            self._own_link = self._own_link or Link(self._broker, "suspects")
+            await self.close()  # with so slow a heartbeat, the connection may be dead without knowing it
+            self._own_link = Link(self._broker, "suspects")
             self.channel = await self._own_link.channel(ReceivingChannel)
             self.channel.closed.add_done_callback(self._on_closed)
             self._running.clear()
@@ -128,12 +136,21 @@ class Suspects:
             self._scheduler.forget_lost()
             self.wake()
 
+    async def _get(self, channel: ReceivingChannel) -> RawMessage | None:
+        """No heartbeat would end this wait in time, and in `_run_alone` every queue shares it."""
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return await channel.get(self._queue)
+        except TimeoutError:
+            await channel.close(timeout=0)
+            raise Closed(f"no answer within {ANSWER_SECONDS:g} s") from None
+
     async def _fetch_all(self, channel: ReceivingChannel) -> None:
-        while not self._scheduler.is_paused and (raw := await channel.get(self._queue)):
+        while not self._scheduler.is_paused and (raw := await self._get(channel)):
             crashes, returns = _record_of(raw)
             if returns:
                 await self._count_return(raw, crashes, returns)
-            elif crashes is None or crashes >= _ALONE:  # none if an earlier release set it aside
+            elif crashes is None or crashes >= _ALONE:  # none if it was put there by hand
                 await self._run_alone(raw)
             else:
                 most = 1 if crashes else self._most_at_once
@@ -160,6 +177,8 @@ class Suspects:
             if self.record_crash:
                 await self.record_crash(raw)
             raw.channel.reject(raw)  # this third return is past the queue's delivery limit
+            return
+        await delivery.is_settled.wait()
 
     def _offer(self, raw: RawMessage) -> None:
         delivery = SuspectDelivery(raw, self._settlement)
@@ -186,23 +205,25 @@ class Suspects:
         channel, began = raw.channel, time.monotonic()
         async with self._scheduler.isolated():
             channel.reject(raw)
-            if (again := await channel.get(self._queue)) is None:
+            if (again := await self._get(channel)) is None:
                 return
-            if again.body != raw.body or _record_of(again) != (_record_of(raw)[0], 1):
-                crashes, returns = _record_of(again)  # another worker was quicker, and this is the next one
-                if returns:
-                    await self._count_return(again, crashes, returns)
-                else:
-                    self._scheduler.settle(SuspectDelivery(again, self._settlement), GiveBack())
-                return
-            delivery = SuspectDelivery(again, self._settlement)
-            log.info("%s: running message %s alone", self._queue, label(delivery.message))
-            await self._scheduler.run_alone(delivery)
-            await channel.count(self._queue)  # the ack is out before anything else can crash the worker
-        await asyncio.sleep(min(max(2 * (time.monotonic() - began), 0.1), _LONGEST_REST))  # the others' turn
+            crashes, returns = _record_of(again)
+            if is_same := (again.body, crashes, returns) == (raw.body, _record_of(raw)[0], 1):
+                delivery = SuspectDelivery(again, self._settlement)
+                log.info("%s: running message %s alone", self._queue, label(delivery.message))
+                await self._scheduler.run_alone(delivery)
+                await channel.count(self._queue)  # the ack is out before anything else can crash the worker
+        if is_same:  # the others' turn
+            await asyncio.sleep(min(max(2 * (time.monotonic() - began), 0.1), _LONGEST_REST))
+        elif returns:  # another worker was quicker, and this is the next one
+            await self._count_return(again, crashes, returns)
+        else:
+            self._scheduler.settle(SuspectDelivery(again, self._settlement), GiveBack())
 
 
 def _record_of(raw: RawMessage) -> tuple[int | None, int]:
     """The crashes that its header states, and how often it has come back since that was written."""
     crashes = raw.header(names.CRASHES)
+    if crashes is None and raw.header(names.REDELIVERED):  # the first release set it aside with no count
+        crashes = 0
     return None if crashes is None else names.as_count(crashes), returns_of(raw)

@@ -7,16 +7,19 @@ import pytest
 
 from headrace import Message, Publisher, Reject, Worker
 from headrace.amqp import frames
+from headrace.amqp.channel import Channel
+from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.amqp.link import Link
 from headrace.amqp.properties import Properties
 from headrace.amqp.sender import Sender
+from headrace.consumer import suspects
 from headrace.core import headers as names
 from headrace.core.errors import HeadraceError, PublishRefused
 from headrace.engine import stalls
 from headrace.operations.dead_letters import DeadLetters
 from headrace.operations.selection import Selection
 from tests.support.proxy import Proxy
-from tests.support.running import counter, fill, has_ready, ready, running, take
+from tests.support.running import counter, fill, has_ready, other_client, ready, running, take
 from tests.support.waiting import async_until, until
 
 
@@ -27,6 +30,14 @@ async def fill_until_refused(vhost, queue):
         with pytest.raises(PublishRefused):
             for _ in range(1000):
                 await sender.publish(frames.route("", queue), b"\0\0", b"-1")
+
+
+async def set_aside(config, bodies, headers):
+    await fill(config, "q", [])
+    async with Link(config.broker, "test") as link:
+        sender, properties = Sender(link, window=1, timeout=30), Properties.persistent(headers).encode()
+        for body in bodies:
+            await sender.publish(frames.route("", "q.suspect"), properties, body)
 
 
 @pytest.mark.parametrize("cuts", [2, pytest.param(12, marks=pytest.mark.slow)])
@@ -56,7 +67,10 @@ async def test_cut_connections_never_make_a_message_run_alone_or_die(vhost, capl
     assert bool(isolated()) == (cuts > 2)
 
 
-async def test_new_suspects_run_a_few_at_a_time_beside_the_ordinary_work(vhost):
+@pytest.mark.parametrize(
+    "headers", [{names.CRASHES: 0}, {names.REDELIVERED: True}], ids=["new", "first release"]
+)
+async def test_new_suspects_run_a_few_at_a_time_beside_the_ordinary_work(vhost, headers):
     worker, release, started = Worker(), asyncio.Event(), []
     config = vhost.config(queues={"q": {"concurrency": 10}})
 
@@ -66,13 +80,7 @@ async def test_new_suspects_run_a_few_at_a_time_beside_the_ordinary_work(vhost):
         if body == "suspect":
             await release.wait()
 
-    await fill(config, "q", [])
-    async with Link(config.broker, "test") as link:
-        for _ in range(6):
-            properties = Properties.persistent({"x-headrace-crashes": 0}).encode()
-            await Sender(link, window=1, timeout=30).publish(
-                frames.route("", "q.suspect"), properties, b"suspect"
-            )
+    await set_aside(config, [b"suspect"] * 6, headers)
     async with running(worker, config):
         await async_until(lambda: len(started) == 2)
         await fill(config, "q", ["healthy"] * 30)
@@ -107,6 +115,93 @@ async def test_a_killer_among_slow_messages_is_the_only_one_to_run_alone_and_die
     assert [(letter.message.body, letter.reason) for letter in letters] == [(b"7", "delivery_limit")]
     assert len(fleet.started) == 6
     assert sum(worker.output().count("running message") for worker in fleet.started) == 1
+
+
+async def test_no_suspect_starts_while_one_that_came_back_is_still_held(vhost):
+    worker, config, counted = Worker(), vhost.config(), {}
+    isolated = counter("headrace_messages_total", queue="q", outcome="isolated")
+
+    @worker.handler("q")
+    async def handle(body: str):
+        counted[body] = isolated()
+
+    await set_aside(config, [b"came back", b"next"], {names.CRASHES: 0})
+    async with other_client(vhost) as channel:
+        await (await channel.get_queue("q.suspect")).get()
+    await has_ready(vhost, "q.suspect", 2)
+    async with running(worker, config):
+        await async_until(lambda: len(counted) == 2)
+    assert counted == {"came back": 1, "next": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+async def test_several_killers_take_no_healthy_message_with_them(vhost, app):
+    code = """
+    @worker.handler("q")
+    async def handle(number: int):
+        if number in (3, 6, 7, 8, 9):
+            os.kill(os.getpid(), signal.SIGKILL)
+        await asyncio.sleep(0.2)
+        note("done", number)
+    """
+    await fill(vhost.config(), "q", range(20))
+    fleet, dead = app.fleet(vhost, code, "concurrency = 50\nprefetch = 100"), []
+
+    async def all_settled():
+        fleet.scale(1)
+        while letter := await letters.get(fail=False):
+            dead.append(int(letter.body))
+        return len({*dead, *app.notes("done")}) == 20
+
+    async with other_client(vhost) as channel:
+        letters = await channel.get_queue("q.dead")
+        await async_until(all_settled, timeout=350)
+    assert set(dead) == {3, 6, 7, 8, 9}
+
+
+@pytest.mark.slow
+async def test_a_silent_suspects_connection_does_not_hold_the_worker(vhost, monkeypatch):
+    worker, release, started = Worker(), asyncio.Event(), []
+    monkeypatch.setattr(suspects, "ANSWER_SECONDS", 1)
+
+    @worker.handler("q")
+    async def handle(body: str):
+        started.append(body)
+        await release.wait()
+
+    await fill(vhost.config(), "q", ["slow"])
+    with Proxy(vhost.url) as proxy:
+        async with running(worker, vhost.config()) as runtime:
+            [runner] = runtime.runners
+            runner.source.suspects._broker = vhost.config(broker={"url": proxy.url}).broker
+            await async_until(lambda: started)
+            await set_aside(vhost.config(), [b"suspect"], {names.CRASHES: 2})
+            runner.source.suspects.wake()
+            await async_until(lambda: runner.scheduler.activity().is_held)
+            proxy.stall()
+            release.set()
+            await fill(vhost.config(), "q", ["healthy"])
+            await async_until(lambda: "healthy" in started, 30)
+            proxy.cut()
+            await async_until(lambda: "suspect" in started)
+
+
+async def test_a_suspect_is_acked_by_a_user_who_may_not_count_the_adopted_queue(vhost, monkeypatch):
+    worker, count = Worker(), Channel.count
+    worker.handler("q")(lambda: None)
+    acks = counter("headrace_messages_total", queue="q", outcome="ack")
+
+    async def refusing(channel, queue):  # as RabbitMQ 4.3.0 does without the configure permission
+        if queue != "q":
+            return await count(channel, queue)
+        await channel.close()
+        raise Closed("configure access to queue 'q' refused", ACCESS_REFUSED)
+
+    await set_aside(vhost.config(), [b"1"], {names.CRASHES: 0})
+    monkeypatch.setattr(Channel, "count", refusing)
+    async with running(worker, vhost.config(queues={"q": {"declare": False, "isolate": True}})):
+        await async_until(acks, 30)
 
 
 async def test_work_that_finished_after_its_connection_was_lost_is_not_run_again(vhost):
