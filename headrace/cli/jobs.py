@@ -145,6 +145,7 @@ def show(id: str, config_path: Path | None, as_json: bool) -> None:
 @click.option(
     "--state", metavar="STATE", help="waiting, delayed, blocked, active, completed, failed or cancelled."
 )
+@click.option("--search", metavar="TEXT", help="Only those with this in their id, key, error or payload.")
 @click.option("--before", metavar="ID", help="Only those older than this job: the next page.")
 @click.option("--limit", type=int, default=50, show_default=True, metavar="N", help="At most this many.")
 @config_option

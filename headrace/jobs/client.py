@@ -29,6 +29,8 @@ _LONGEST_POLL = 0.25
 
 _THIS: Final = "id = %(id)s::text::uuid"
 _GET: Final = f"SELECT {COLUMNS} FROM headrace_jobs.jobs WHERE {_THIS}"
+_HAS_TEXT: Final = """strpos(lower(concat_ws(E'\\n', id, key, send_error, last_error, payload)),
+    lower(%(text)s::text)) > 0"""
 _RELEASED: Final = """sent_at = NULL, claimed_until = NULL, send_error = NULL, losses = 0, carrier = NULL,
     lease = NULL, lease_until = NULL, crashes = 0, is_cancelling = false, waits_for = NULL"""
 _HOLD: Final = """CASE WHEN parents_left > 0 AND EXISTS (
@@ -71,10 +73,15 @@ def list_jobs(
     *,
     queue: str | None = None,
     state: State | None = None,
+    search: str | None = None,
     before: str | UUID | None = None,
     limit: int = 100,
 ) -> Steps[list[Job]]:
-    """Jobs, newest first. For the next page, pass the last one's id as `before`."""
+    """Jobs, newest first. For the next page, pass the last one's id as `before`.
+
+    `search` is a job's id, or a text in its id, key, error or payload, in any case. A text reads every job
+    that the other conditions leave.
+    """
     if not 1 <= limit <= MAX_LISTED:
         raise ConfigError(f"limit is from 1 to {MAX_LISTED:,}, not {limit!r}.")
     if not (last := parse_id(UUID(int=2**128 - 1) if before is None else before)):
@@ -93,9 +100,13 @@ def list_jobs(
     elif state is not None:
         hint = did_you_mean(str(state), STATES) or f" The states are: {', '.join(STATES)}."
         raise ConfigError(f"{state!r:.80} is not a state.{hint}")
+    if text := (search or "").strip():
+        if not text.isprintable():
+            raise ConfigError(f"search is a printable text, not {text!r:.80}.")
+        which += f" AND {_THIS if parse_id(text) else _HAS_TEXT}"
     rows = yield (
         f"SELECT {COLUMNS} FROM headrace_jobs.jobs WHERE {which} ORDER BY {order} LIMIT %(limit)s",
-        {"queue": queue, "state": state, "before": last, "limit": limit},
+        {"queue": queue, "state": state, "before": last, "limit": limit, "id": parse_id(text), "text": text},
     )
     return [read_job(row) for row in rows]
 

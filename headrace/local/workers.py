@@ -57,13 +57,16 @@ class WorkerProcess(Process):
 
 
 class WorkerGroup:
-    """Workers of one `MODULE:ATTR`. `env` is their whole environment. Leaving the block kills them."""
+    """Workers of one `MODULE:ATTR`, or with None the bus's routers. Leaving the block kills them.
+
+    `env` is their whole environment.
+    """
 
     def __init__(
-        self, target: str, *args: str, env: Mapping[str, str] | None = None, cwd: Path | None = None
+        self, target: str | None, *args: str, env: Mapping[str, str] | None = None, cwd: Path | None = None
     ) -> None:
         self.started: list[WorkerProcess] = []
-        self._args = ("run", target, *args)
+        self._args = ("run", target, *args) if target else ("bus", "run", *args)
         self._env = dict(os.environ if env is None else env)
         self._cwd = cwd
         self._logs = tempfile.TemporaryDirectory(prefix="headrace-fleet-")

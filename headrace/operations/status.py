@@ -1,7 +1,7 @@
 """Where a queue's messages are."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,11 +46,16 @@ class JobsStatus(Status):
     blocked: int
 
 
-async def statuses(config: Config, queues: Sequence[str]) -> tuple[list[Status], list[str]]:
-    """The named queues, or else the config's, or else all that have a dead queue. And warnings."""
-    names = queues or _configured(config)
+async def statuses(
+    config: Config, queues: Sequence[str], link: Link | None = None
+) -> tuple[list[Status], list[str]]:
+    """The named queues, or else the config's, or else all that have a dead queue. And warnings.
+
+    A caller that polls passes a `link` of its own, so that each call does not connect anew.
+    """
+    names = queues or configured_queues(config)
     of_broker = [name for name in names if config.queue(name).source == "rabbitmq"]
-    found, warnings = await _from_broker(config, of_broker) if of_broker or not names else ([], [])
+    found, warnings = await _from_broker(config, of_broker, link) if of_broker or not names else ([], [])
     for position, name in enumerate(names):
         if name not in of_broker:
             found.insert(position, await _from_postgres(config, name))
@@ -74,8 +79,10 @@ async def _from_postgres(config: Config, queue: str) -> JobsStatus:
     return JobsStatus(queue, True, waiting, active, delayed, suspect, failed, workers, blocked, pause=pause)
 
 
-async def _from_broker(config: Config, queues: Sequence[str]) -> tuple[list[Status], list[str]]:
-    async with Link(config.broker, "status") as link:
+async def _from_broker(
+    config: Config, queues: Sequence[str], given: Link | None
+) -> tuple[list[Status], list[str]]:
+    async with nullcontext(given) if given else Link(config.broker, "status") as link:
         counts = _Counts(link)
         await counts.ask_api()
         names = queues or work_queues(counts.listing or {})
@@ -206,7 +213,8 @@ def _total(counts: Iterable[int | None]) -> int | None:
     return None if None in known else sum(filter(None, known))
 
 
-def _configured(config: Config) -> list[str]:
+def configured_queues(config: Config) -> list[str]:
+    """Those with a table, and the bus's own."""
     bus = config.bus
     of_bus = [bus.queue, unmatched_queue(bus.queue), *map(held_queue, bus.targets)] if bus.rules else []
     return list(dict.fromkeys([*config.queues, *of_bus]))

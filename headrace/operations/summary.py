@@ -20,6 +20,10 @@ class Keys:
     def add(self, letter: Letter) -> None:
         self._packed += bytes.fromhex(letter.key)
 
+    def remove(self, key: str) -> None:
+        at = list(self).index(key) * KEY_BYTES
+        del self._packed[at : at + KEY_BYTES]
+
     def __len__(self) -> int:
         return len(self._packed) // KEY_BYTES
 
@@ -38,7 +42,7 @@ class Group:
     first_failed_at: datetime | None = None
     last_failed_at: datetime | None = None
     letters: list[Brief] = field(default_factory=list)
-    """The first few, and at least one."""
+    """The first few. There is at least one, unless it was forgotten."""
     keys: Keys = field(default_factory=Keys)
 
     @property
@@ -68,6 +72,17 @@ class Summary:
         for group in self._groups.values():
             yield from group.keys
         yield from self.ungrouped
+
+    def forget(self, group_id: str | None = None, key: str | None = None) -> None:
+        """Leave out what has left the queue: everything, one group, or one letter of a group."""
+        if group_id is None:
+            self._groups, self.ungrouped = {}, Keys()
+        elif key is None or (group := self._groups[group_id]).count == 1:
+            del self._groups[group_id]
+        else:
+            group.keys.remove(key)
+            if listed := next((each for each in group.letters if each.key == key), None):
+                group.letters.remove(listed)
 
     def add(self, letter: Letter) -> None:
         if (group := self._groups.get(name := letter.group)) is None:

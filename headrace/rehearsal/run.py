@@ -6,7 +6,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -19,12 +19,11 @@ from headrace.amqp.channel import Channel
 from headrace.amqp.declare import declare
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
-from headrace.amqp.reports import idle_exchange, reports_exchange
 from headrace.config import Config
-from headrace.config.topology import Topology, dead_queue, topology, work_queues
-from headrace.core.errors import BrokerError
+from headrace.config.topology import dead_queue, topology, work_queues
 from headrace.core.message import Message
 from headrace.local import synthetic
+from headrace.local.cleanup import delete_queues
 from headrace.local.workers import WorkerGroup
 from headrace.publisher import Publisher
 from headrace.publisher.bodies import Bodies
@@ -161,19 +160,10 @@ async def open_run(
             **synthetic.variables(queue, folder),
         }
         link = await cleanup.enter_async_context(Link(config.broker, "trial"))
-        cleanup.push_async_callback(_delete, link, queue, declared)
+        cleanup.push_async_callback(delete_queues, link, queue, declared)
         await declare(link, declared)
         fleet = cleanup.enter_context(WorkerGroup(standby.WORKER, env=env))
         publisher = await cleanup.enter_async_context(
             _NumberingPublisher(config, window=window(largest_body))
         )
         yield LoadRun(config, link, publisher, fleet, Ledger(folder), bodies)
-
-
-async def _delete(link: Link, queue: str, declared: Topology) -> None:
-    with suppress(BrokerError):
-        async with link.borrow(Channel) as channel:
-            for name, _ in reversed(declared.queues):
-                await channel.delete_queue(name)
-            for exchange in (*declared.fanouts, reports_exchange(queue), idle_exchange(queue)):
-                await channel.delete_exchange(exchange)

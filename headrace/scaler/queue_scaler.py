@@ -45,6 +45,7 @@ class QueueScaler:
         batch_size: int = 1,
         *,
         pauses: PauseStore | None = None,
+        tells: bool = True,
     ) -> None:
         self.queue = queue
         self.fleet = fleet
@@ -56,6 +57,7 @@ class QueueScaler:
         self._rule = Rule(settings)
         self._batch_size = batch_size
         self._depth = depth
+        self._tells = tells
         self._told: Answer | None = None
         self._telling = Throttle(SYNC_SECONDS)
         opening = Answer(0, settings.handler_time, False, "")
@@ -124,7 +126,8 @@ class QueueScaler:
 
     def _keep(self, answer: Answer, *, is_ready: bool) -> None:
         self._last = _Reading(answer, time.monotonic(), is_ready)
-        self._tell(answer)
+        if self._tells:
+            self._tell(answer)
 
     def _tell(self, answer: Answer) -> None:
         """Log a change of state at once, and a change in the count once for each look of the HPA."""

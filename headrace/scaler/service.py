@@ -1,15 +1,14 @@
 """The scaler's process: a rule for each queue, and the endpoints that give their answers."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from prometheus_client import REGISTRY
 
 from headrace.amqp.link import Link
 from headrace.capacity.fleets import plan_fleets
-from headrace.capacity.scaling import RuleSettings
 from headrace.config import Config
 from headrace.config.topology import work_queues
 from headrace.core.errors import ConfigError, did_you_mean
@@ -33,42 +32,21 @@ class Scaler:
         if not config.metrics.enabled:
             raise ConfigError("metrics.enabled is false, but the scaler answers on that port. Remove it.")
         self._config = config
-        self._planned = _measured(config, queues)
+        self._queues = _measured(config, queues)
         self._scalers: dict[str, QueueScaler] = {}
         self._watchdog = Watchdog(())
 
     async def run(self) -> None:
         async with AsyncExitStack() as stack:
             stack.enter_context(self._watchdog.watching())
-            fleets = await stack.enter_async_context(watch_reports(self._config, self._planned))
+            fleets = await stack.enter_async_context(watch_reports(self._config, self._queues))
             link = await stack.enter_async_context(Link(self._config.broker, "scaler"))
-            depths = {queue: self._depth_of(fleet, link, stack) for queue, fleet in fleets.items()}
-            stores = {
-                queue: await stack.enter_async_context(open_store(self._config, queue, link))
-                for queue in fleets
-            }
-            background = await stack.enter_async_context(Background())
-            for queue, (rule, batch_size) in self._planned.items():
-                self._scalers[queue] = QueueScaler(
-                    queue, rule, depths[queue], fleets[queue], batch_size, pauses=stores[queue]
-                )
-                background.start(f"{queue}: sampling", self._scalers[queue].run)
+            self._scalers = await stack.enter_async_context(sampling(self._config, fleets, link))
             REGISTRY.register(collector := ScalerMetrics(self._scalers.values()))
             stack.callback(REGISTRY.unregister, collector)
             probes = {"/healthz": self._is_live, "/readyz": self._is_ready}
             stack.enter_context(serve_endpoints(self._config.metrics, probes, self._page))
             await asyncio.Event().wait()
-
-    def _depth_of(self, fleet: FleetReports, link: Link, stack: AsyncExitStack) -> DepthReader:
-        if self._config.queue(fleet.queue).source == "rabbitmq":
-            names = work_queues(fleet.queue, self._config.queue(fleet.queue))
-            depths = [RabbitDepth(name, link) for name in names]
-            return depths[0] if names == [fleet.queue] else PartitionedDepth(depths, fleet)
-        from headrace.jobs.counts import count_ready
-        from headrace.jobs.database import database_of
-
-        stack.push_async_exit(database := database_of(fleet.queue, self._config.jobs, "scaler"))
-        return PostgresDepth(partial(count_ready, database, fleet.queue), fleet)
 
     def _is_live(self) -> bool:
         return self._watchdog.lag < STUCK_AFTER_SECONDS
@@ -94,14 +72,44 @@ class Scaler:
         }
 
 
-def _measured(config: Config, queues: Sequence[str]) -> dict[str, tuple[RuleSettings, int]]:
-    """Each queue's rule, and the batch size behind it."""
+@asynccontextmanager
+async def sampling(
+    config: Config, fleets: Mapping[str, FleetReports], link: Link, *, tells: bool = True
+) -> AsyncIterator[dict[str, QueueScaler]]:
+    """A running scaler for each of these queues that is in measured mode. `tells` logs their answers."""
+    async with AsyncExitStack() as stack, Background() as background:
+        scalers = {}
+        for planned in plan_fleets(config, list(fleets)) if fleets else ():
+            if rule := planned.scaling.rule:
+                queue, fleet = planned.queue, fleets[planned.queue]
+                depth = _depth_of(config, fleet, link, stack)
+                store = await stack.enter_async_context(open_store(config, queue, link))
+                scalers[queue] = QueueScaler(
+                    queue, rule, depth, fleet, planned.sizing.batch_size, pauses=store, tells=tells
+                )
+                background.start(f"{queue}: sampling", scalers[queue].run)
+        yield scalers
+
+
+def _depth_of(config: Config, fleet: FleetReports, link: Link, stack: AsyncExitStack) -> DepthReader:
+    if config.queue(fleet.queue).source == "rabbitmq":
+        names = work_queues(fleet.queue, config.queue(fleet.queue))
+        depths = [RabbitDepth(name, link) for name in names]
+        return depths[0] if names == [fleet.queue] else PartitionedDepth(depths, fleet)
+    from headrace.jobs.counts import count_ready
+    from headrace.jobs.database import database_of
+
+    stack.push_async_exit(database := database_of(fleet.queue, config.jobs, "scaler"))
+    return PostgresDepth(partial(count_ready, database, fleet.queue), fleet)
+
+
+def _measured(config: Config, queues: Sequence[str]) -> list[str]:
     fleets = plan_fleets(config, queues)
-    rules = {each.queue: (each.scaling.rule, each.sizing.batch_size) for each in fleets if each.scaling.rule}
-    fixed = [fleet.queue for fleet in fleets if fleet.queue not in rules]
-    if fixed and (queues or not rules):
+    measured = [fleet.queue for fleet in fleets if fleet.scaling.rule]
+    fixed = [fleet.queue for fleet in fleets if not fleet.scaling.rule]
+    if fixed and (queues or not measured):
         raise ConfigError(
             f"{', '.join(fixed)}: the scaling mode is fixed, which needs no scaler. "
             'Set mode = "measured" in [queues.NAME.scaling].'
         )
-    return rules
+    return measured

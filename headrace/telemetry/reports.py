@@ -1,5 +1,6 @@
 """What a worker tells about one of its queues every few seconds, whichever way the report travels."""
 
+import hashlib
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -8,6 +9,7 @@ from headrace.capacity.samples import REPORT_SECONDS, Load
 from headrace.core.errors import BrokerError
 
 MOST_LISTED = 100
+MOST_RULES = 2000
 LONGEST_TEXT = 255
 MOST_OF_ANYTHING = 10**9
 LARGEST_REPORT = 256 * 1024  # the limits above keep a real one below this, even with every byte escaped
@@ -17,6 +19,11 @@ _Amount = Annotated[float, Field(ge=0, le=MOST_OF_ANYTHING, allow_inf_nan=False)
 _Count = Annotated[int, Field(ge=0, le=MOST_OF_ANYTHING)]
 _Size = Annotated[int, Field(ge=1, le=MOST_OF_ANYTHING)]
 _Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
+
+
+def rule_key(name: str) -> str:
+    """Stands for a rule of the bus in a report, since a name may have any length."""
+    return hashlib.sha256(ascii(name).encode()).hexdigest()[:12]
 
 
 class ReportsRefused(BrokerError):
@@ -59,6 +66,8 @@ class Report(_Model):
     """Why it has work and makes no progress."""
     oldest: Annotated[tuple[Running, ...], Field(max_length=MOST_LISTED)] = ()
     """The running messages, oldest first, up to `MOST_LISTED`."""
+    rule_matches: Annotated[dict[_Text, Annotated[int, Field(ge=0)]], Field(max_length=MOST_RULES)] = {}
+    """In a router, the events that its busiest rules have matched since it started, by `rule_key`."""
 
     @property
     def load(self) -> Load:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from prometheus_client import REGISTRY
+
 from headrace.capacity.samples import REPORT_SECONDS
 from headrace.core.errors import HeadraceError
 from headrace.core.text import shorten
@@ -22,9 +24,11 @@ from headrace.telemetry.reports import (
     LONGEST_TEXT,
     MOST_LISTED,
     MOST_OF_ANYTHING,
+    MOST_RULES,
     Report,
     ReportsRefused,
     Running,
+    rule_key,
 )
 
 log = logging.getLogger("headrace")
@@ -119,7 +123,16 @@ class Reporter:
             stopping=stopping,
             stall=shorten(stall.text, LONGEST_TEXT) if stall else None,
             oldest=tuple(_running(delivery, now.time) for delivery in oldest),
+            rule_matches=_rule_matches(self._queue),
         )
+
+
+def _rule_matches(queue: str) -> dict[str, int]:
+    """From the router's metric, which no other worker has."""
+    families = REGISTRY.restricted_registry(["headrace_bus_rule_matches_total"]).collect()
+    own = (each for family in families for each in family.samples if each.labels["queue"] == queue)
+    busiest = heapq.nlargest(MOST_RULES, own, key=lambda each: each.value)
+    return {rule_key(each.labels["rule"]): int(each.value) for each in busiest if each.value}
 
 
 def _running(delivery: Delivery, now: float) -> Running:
