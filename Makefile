@@ -42,7 +42,7 @@ $(VENV)/.local: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[local,otel,postgres,redis,reload,report,dev]"
+	$(BIN)/pip install -q -e ".[console,local,otel,postgres,redis,reload,report,dev]"
 	@touch $@ $(VENV)/.local
 
 .venv-bench/.peers: pyproject.toml benchmarks/consumers/requirements.txt

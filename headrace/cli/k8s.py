@@ -90,6 +90,7 @@ def _matching(
     callback=_matching(*IMAGE),
     help="That broker's image. Default: the one that the folder has already, or else RabbitMQ 4.3.",
 )
+@click.option("--console", is_flag=True, help="Also the web console, with its login from the Secret.")
 @click.option("--helm", is_flag=True, help="Write a Helm chart, and not a kustomize folder.")
 @config_option
 @json_option
@@ -125,6 +126,10 @@ def command(
         click.echo(f"The pods need a Secret named {site.name}, with the keys {', '.join(keys)}.")
     if MANAGEMENT_KEY in keys:
         click.echo(f"End {MANAGEMENT_KEY} with a trailing slash, or KEDA drops the last part of its path.")
+    if site.console:
+        click.echo(
+            "The console needs the `console` extra in the image. Its Service stays inside the cluster."
+        )
     namespace = f" --namespace {site.namespace}" if site.namespace else ""
     if written.removed:
         click.echo(printable(f"Removed {', '.join(written.removed)}."))

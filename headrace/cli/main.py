@@ -30,6 +30,7 @@ COMMANDS = {
     "pause": "Stop a queue's whole fleet from starting messages.",
     "resume": "End a queue's pause.",
     "dlq": "Group, show, redrive, purge or export dead letters.",
+    "console": "Serve a web page for queues, workers, dead letters and jobs.",
     "bus": "Check, compare and run event rules.",
     "jobs": "Enqueue, relay and inspect PostgreSQL jobs.",
 }
@@ -78,6 +79,8 @@ def _load(name: str) -> click.Command | None:  # noqa: C901
             from headrace.cli.pause import resume_command as command
         case "dlq":
             from headrace.cli.dlq import command
+        case "console":
+            from headrace.cli.console import command
         case "bus":
             from headrace.cli.bus import command
         case "jobs":

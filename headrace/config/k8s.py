@@ -19,7 +19,7 @@ CONFIG_HASH = "headrace/config"
 _OBJECT_NAME = r"(?=[^/]{1,253}(/|$))[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
 _LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 # The manifests set these variables, or derive their numbers from what they would change.
-_OUR_VARIABLES = r"HEADRACE_(CONFIG|(POD|QUEUES|METRICS)__.*|(BROKER|REDIS|JOBS)__(URL|PASSWORD))"
+_OUR_VARIABLES = r"HEADRACE_(CONFIG|(POD|QUEUES|METRICS)__.*|(BROKER|REDIS|JOBS|CONSOLE)__(URL|PASSWORD))"
 
 
 def _matching(pattern: str, wanted: str) -> Callable[[str], str]:

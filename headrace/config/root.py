@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 from headrace.config import problems, sources
 from headrace.config.broker import BrokerConfig
 from headrace.config.bus import BusConfig
+from headrace.config.console import ConsoleConfig
 from headrace.config.fields import QueueName, Section, check_queue_name, is_companion
 from headrace.config.jobs import JobsConfig
 from headrace.config.k8s import K8sConfig
@@ -30,6 +31,7 @@ class Config(Section):
     tracing: TracingConfig = Field(default_factory=TracingConfig)
     redis: RedisConfig = Field(default_factory=RedisConfig)
     jobs: JobsConfig = Field(default_factory=JobsConfig)
+    console: ConsoleConfig = Field(default_factory=ConsoleConfig)
     k8s: K8sConfig = Field(default_factory=K8sConfig)
     queues: dict[QueueName, QueueConfig] = Field(default_factory=dict)
     bus: BusConfig = Field(default_factory=BusConfig)

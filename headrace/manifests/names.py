@@ -8,7 +8,7 @@ MAX_NAME = MAX_LABEL - len("keda-hpa-")
 MAX_PREFIX = 24
 # What follows the prefix in the names of objects that belong to no queue.
 BROKER, DASHBOARD, RELAY = "rabbitmq", "dashboard", "relay"
-SCALER = "scaler"
+SCALER, CONSOLE = "scaler", "console"
 
 
 def object_name(prefix: str, queue: str) -> str:

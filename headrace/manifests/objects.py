@@ -10,6 +10,7 @@ from headrace.capacity.fleets import Fleet, uses_relay
 from headrace.config import Config
 from headrace.manifests import hpa, keda, monitoring, postgres
 from headrace.manifests.alerts import alert_groups
+from headrace.manifests.console import console_objects
 from headrace.manifests.declare import declare_job
 from headrace.manifests.folder import BROKER_FILE
 from headrace.manifests.pod_config import PodSetup
@@ -50,6 +51,8 @@ def object_files(config: Config, fleets: list[Fleet], site: Site) -> list[Object
     if uses_relay(config, fleets):
         relay = [relay_deployment(setup), disruption_budget(site, site.relay_name)]
         files.append(ObjectFile("relay.yaml", relay))
+    if site.console:
+        files.append(ObjectFile("console.yaml", console_objects(setup)))
     if site.monitoring:
         scaled_objects = {fleet.queue: site.name_of(fleet) for fleet in fleets if uses_keda}
         alerts = alert_groups(config, fleets, site.scope(config.broker.vhost), scaled_objects)

@@ -36,7 +36,9 @@ def scaler_references(objects: list[Object]) -> Object:
 
     The objects keep their literal URLs, so they also work without kustomize.
     """
-    service = next((found for found in objects if found["kind"] == "Service"), None)
+    service = next(
+        (found for found in objects if NAMESPACE in found["metadata"].get("annotations", ())), None
+    )
     if service is None:
         return {}
     name, namespace = service["metadata"]["name"], plain(service["metadata"]["annotations"][NAMESPACE])

@@ -23,6 +23,7 @@ TLS_SWITCH = "keda-tls"  # KEDA reads its `tls` parameter only from a Secret or 
 # A broker setting, the Secret's key for its file, and KEDA's parameter for it.
 _TLS_FILES = (("ca_file", "ca.crt", "ca"), ("cert_file", "tls.crt", "cert"), ("key_file", "tls.key", "key"))
 _CREDENTIALS = {"url", "url_file", "username", "password", "password_file"}
+_LOGIN = ("username", "password")
 _RELAY_USES = {"timeout", "declare", "max_length", "single_active_consumer", "source", "partitions"}
 
 
@@ -64,6 +65,8 @@ class PodSetup:
         keys = [f"{section}-url" for section in self.secret_urls]
         if self.site.autoscaler == "keda" and self.uses_broker and not self.site.rabbitmq:
             keys.append(MANAGEMENT_KEY)
+        if self.site.console:
+            keys += [f"console-{key}" for key in _LOGIN]
         return keys + [key for _, key, _ in self.tls_files]
 
     @cached_property
@@ -71,7 +74,7 @@ class PodSetup:
         """The config as the pods get it: with no credentials, and without what only the manifests use."""
         unused: Any = {"k8s": True, "queues": {"__all__": {"k8s"}}}
         sections = self.config.model_dump(mode="json", exclude=unused, exclude_unset=True, exclude_none=True)
-        for section in ("broker", "redis", "jobs"):
+        for section in ("broker", "redis", "jobs", "console"):
             table = sections.pop(section, {})
             sections[section] = {key: value for key, value in table.items() if key not in _CREDENTIALS}
         if self.site.rabbitmq or _is_local(self.config.broker.management_url):
@@ -91,7 +94,7 @@ class PodSetup:
         tables = {
             name: {key: value for key, value in table.items() if key != own.get(name)}
             for name, table in self.sections.items()
-            if name not in ("queues", "pod")
+            if name not in ("queues", "pod", "console")
         }
         return {name: table for name, table in tables.items() if table}
 
@@ -123,6 +126,13 @@ class PodSetup:
         for section in self.secret_urls:
             variables.append(_from_secret(f"{section}__url", self.site.name, f"{section}-url"))
         return variables
+
+    def console_login(self) -> list[Object]:
+        return [_from_secret(f"console__{key}", self.site.name, f"console-{key}") for key in _LOGIN]
+
+    def own_name(self, role: str) -> str:
+        """For the scaler or the console. The workers of a queue that is called so keep the plain name."""
+        return f"{self.site.name}{'--' if role in self.config.queues else '-'}{role}"
 
     def volume(self) -> dict[str, Any]:
         config_map = {"configMap": {"name": self.site.name}}

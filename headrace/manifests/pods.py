@@ -70,14 +70,14 @@ def serving(
     return {
         "ports": [{"name": "metrics", "containerPort": setup.port}],
         "startupProbe": Because(
-            _probe("/healthz", 2, startup), "Five minutes to start, or four times startup_time if longer."
+            probe("/healthz", 2, startup), "Five minutes to start, or four times startup_time if longer."
         ),
         "livenessProbe": Because(
-            _probe("/healthz", _PROBE_SECONDS, max(grace, 3 * _PROBE_SECONDS)),
+            probe("/healthz", _PROBE_SECONDS, max(grace, 3 * _PROBE_SECONDS)),
             "It may fail for a grace period, so a handler that blocks the loop can finish. "
             "Losing the broker does not fail it.",
         ),
-        "readinessProbe": Because(_probe("/readyz", 5, 15), ready),
+        "readinessProbe": Because(probe("/readyz", 5, 15), ready),
     }
 
 
@@ -94,9 +94,9 @@ def disruption_budget(site: Site, name: str) -> Object:
     return site.object("policy/v1", "PodDisruptionBudget", name, spec=spec)
 
 
-def _probe(path: str, period: int, patience: float) -> Object:
+def probe(path: str, period: int, patience: float, port: str = "metrics") -> Object:
     return {
-        "httpGet": {"path": path, "port": "metrics"},
+        "httpGet": {"path": path, "port": port},
         "periodSeconds": period,
         "timeoutSeconds": min(period, 5),
         "failureThreshold": math.ceil(patience / period),

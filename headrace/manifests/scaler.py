@@ -17,7 +17,7 @@ _WARM_SECONDS = 30
 
 def scaler_objects(fleets: list[Fleet], setup: PodSetup) -> list[Object]:
     """`fleets` are those in measured mode."""
-    name = _name(setup)
+    name = setup.own_name(names.SCALER)
     args = ["scaler", *(f"--queue={fleet.queue}" for fleet in fleets)]
     resources = Because(SMALL, "It runs none of your code, and holds one report for each worker.")
     probes = serving(
@@ -52,15 +52,9 @@ def scaler_objects(fleets: list[Fleet], setup: PodSetup) -> list[Object]:
 
 def scaler_url(fleet: Fleet, setup: PodSetup) -> str:
     """With a namespace, because KEDA calls from another."""
-    host = f"{_name(setup)}.{_namespace(setup)}.svc"
+    host = f"{setup.own_name(names.SCALER)}.{_namespace(setup)}.svc"
     return f"http://{host}:{setup.port}/scale/{quote(fleet.queue, safe='')}"
 
 
 def _namespace(setup: PodSetup) -> str:
     return setup.site.runs_in or "default"
-
-
-def _name(setup: PodSetup) -> str:
-    """The workers of a queue that is called `scaler` keep the plain name."""
-    separator = "--" if names.SCALER in setup.config.queues else "-"
-    return f"{setup.site.name}{separator}{names.SCALER}"

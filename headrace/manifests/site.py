@@ -25,6 +25,7 @@ class Site:
     monitoring: bool = True
     rabbitmq: bool = False
     rabbitmq_image: str | None = None
+    console: bool = False
     adopted_hpas: frozenset[str] = frozenset()
     release_namespace: str | None = None  # in a chart, stands for the namespace that helm is given
 
