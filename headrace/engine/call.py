@@ -124,7 +124,8 @@ class Call:
                 )
         except Escaped as escaped:
             task = asyncio.current_task()
-            if task and task.cancelling():
+            # The count alone proves nothing: a TaskGroup whose task failed can leave it raised.
+            if isinstance(escaped.error, asyncio.CancelledError) and task and task.cancelling():
                 raise asyncio.CancelledError from None
             return failure if escaped.error is error else self.failure(escaped)
 

@@ -249,6 +249,23 @@ async def test_a_child_that_a_handler_forks_ends_no_provider(vhost, app, kind):
     assert app.notes("commit") == [worker.pid]
 
 
+def test_a_task_group_that_fails_in_async_middleware_uses_an_attempt():
+    worker = Worker()
+
+    async def look_up():
+        raise OSError("no such tenant")
+
+    @worker.around
+    async def tenant():
+        async with asyncio.TaskGroup() as group:  # before Python 3.13 it leaves its task marked as cancelled
+            group.create_task(look_up())
+        yield
+
+    worker.handler("q")(lambda: None)
+    result = send(worker)
+    assert (result.outcome, result.error) == ("retry", "OSError: no such tenant")
+
+
 async def deadline(message: Message):
     async with asyncio.timeout(message.json().get("deadline")):
         yield
