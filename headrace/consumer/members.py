@@ -10,7 +10,6 @@ import re
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 
 from headrace.amqp import frames
 from headrace.amqp.confirming import Answer, ConfirmingChannel
@@ -20,7 +19,7 @@ from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.config.topology import members_exchange
 from headrace.core.errors import BrokerError
 from headrace.core.tasks import abandonable
-from headrace.core.timing import Backoff
+from headrace.core.timing import Backoff, wait_for
 
 log = logging.getLogger("headrace")
 
@@ -91,8 +90,7 @@ class Members:
                 self._announcing = abandonable(self._announce(round(interval * _MISSED_ANNOUNCEMENTS)))
             await asyncio.sleep(_ANSWER_SECONDS)  # which also gathers a crowd of newcomers into one answer
             self._forget_the_silent()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), interval - _ANSWER_SECONDS)
+            await wait_for(self._woken, interval - _ANSWER_SECONDS)
 
     async def _announce(self, seconds: int) -> None:
         if self._sending is None or not self._sending.is_open:

@@ -71,7 +71,7 @@ class Deadlines(Generic[K]):
 
 
 async def wait_for(event: asyncio.Event, seconds: float) -> None:
-    """Return when `event` is set, or else after `seconds`."""
+    """Return when `event` is set, or else after `seconds`. Python 3.11's own can lose a cancellation."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

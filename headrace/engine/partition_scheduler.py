@@ -58,6 +58,12 @@ class PartitionScheduler(Scheduler):
         work.add_done_callback(self._overdue_in.pop)
         super().keep_slot(message, work, outcome)
 
+    async def finish(self) -> None:
+        """Overdue handlers are waited for too, or the next worker would run their partitions beside them."""
+        await super().finish()
+        if self._overdue:
+            await asyncio.wait(list(self._overdue))
+
     def _is_next_free(self) -> bool:
         """Bring the first message that may start to the front, if there is one."""
         if self._pauses:

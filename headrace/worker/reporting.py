@@ -8,7 +8,6 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from prometheus_client import REGISTRY
@@ -16,6 +15,7 @@ from prometheus_client import REGISTRY
 from headrace.capacity.samples import REPORT_SECONDS
 from headrace.core.errors import HeadraceError
 from headrace.core.text import shorten
+from headrace.core.timing import wait_for
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.source import Delivery
 from headrace.engine.stalls import Stall
@@ -70,9 +70,7 @@ class Reporter:
     async def run(self, stopping: asyncio.Event) -> None:
         """`stopping` brings one report forward, so that a worker which exits at once is not counted on."""
         while not stopping.is_set():
-            pause = await self._offer(stopping=False)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), pause)
+            await wait_for(stopping, await self._offer(stopping=False))
         while True:
             await asyncio.sleep(await self._offer(stopping=True))
 

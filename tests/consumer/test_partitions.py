@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import Config, ConfigError, Message, Publisher, Reject, Worker
+from headrace.amqp.link import Link
 from headrace.capacity.fleets import plan_fleets
 from headrace.consumer import members
 from headrace.core.partitions import partition_of, share_of
@@ -146,6 +147,34 @@ async def test_a_worker_that_stops_at_any_moment_tells_the_others(vhost, monkeyp
         async with running(worker, config):
             await async_until(lambda: staying.runners[0].source._members.others)
         await async_until(lambda: not staying.runners[0].source._members.others, 20)
+
+
+async def test_a_stop_that_meets_an_announcement_is_not_lost(vhost):
+    async with Link(vhost.config().broker, "test") as link:
+        own = members.Members("q", link, link, lambda: None)
+        task = asyncio.create_task(own.run())
+        await async_until(lambda: own.is_known)
+        own._woken.set()
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task], timeout=10)
+        assert not task.cancel()
+
+
+@pytest.mark.slow
+async def test_a_stopping_worker_keeps_a_partition_while_its_timed_out_thread_runs(vhost):
+    config, release, seen = partitioned(vhost, 1, timeout="1s", retry_delays=[]), threading.Event(), []
+    old, new = Worker(), Worker()
+    old.handler("q")(lambda: release.wait(60))
+    new.handler("q")(lambda: seen.append(release.is_set()))
+    await publish_keyed(config, [0], range(2))
+    async with AsyncExitStack() as stack:
+        async with running(old, config, wait=False):
+            await has_ready(vhost, "q.dead", 1)
+            await stack.enter_async_context(running(new, config))
+            asyncio.get_running_loop().call_later(2, release.set)
+        await async_until(lambda: seen)
+    assert seen == [True]
 
 
 async def test_another_count_is_refused_by_workers_and_publishers(vhost):
