@@ -376,7 +376,7 @@ def test_of_several_series_one_is_picked_or_all_are_added(saved, text, name):
         ('{"Datapoints": []}', "holds no data points"),
         ('{"data": [1, 2', "line 1: not valid JSON"),
         ("[" * 100_000, "holds no series"),
-        (gzip.compress(b"time,rate\n0,1\n60,2\n")[:-9], "cannot read it"),
+        (gzip.compress(b"time,rate\n0,1\n60,2\n", mtime=0)[:-9], "cannot read it"),
     ],
     ids=lambda value: str(value)[:24],
 )
