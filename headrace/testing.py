@@ -69,7 +69,7 @@ class _Options(TypedDict, total=False):
     overrides: Mapping[Any, object] | None
     """Values to give in the place of providers', each under its type or its provider."""
     record: bool
-    """False lets publishers reach the broker."""
+    """Whether all publishers are recorded, or none. Left out, all but those opened by `async with`."""
     type: str | None
     content_type: str | None
     content_encoding: str | None
@@ -189,12 +189,12 @@ async def _run(
 ) -> list[Result]:
     config, sent, in_pool = config or Config.load(), list[Outgoing](), []
     async with AsyncExitStack() as stack:
-        if options.get("record", True):
-            sent = stack.enter_context(recording())
+        if (record := options.get("record")) is not False:
+            sent = stack.enter_context(recording(spares_entered=not record))
             if config.queue(queue).workload == "cpu":
                 file = Path(stack.enter_context(TemporaryDirectory())) / "published"
                 stack.callback(lambda: sent.extend(_read_recorded(file)))
-                in_pool.append(partial(_record_to, file))
+                in_pool.append(partial(_record_to, file, not record))
         overrides = options.get("overrides")
         assembly = Assembly(application_of(worker), config, [queue], overrides=overrides, in_pool=in_pool)
         await assembly.open(stack)
@@ -217,9 +217,9 @@ async def _run(
     return [_result(outcome, published) for outcome in outcomes]
 
 
-def _record_to(file: Path) -> Iterator[None]:
+def _record_to(file: Path, spares_entered: bool) -> Iterator[None]:
     """Middleware that passes on what a pool process has published."""
-    with recording() as sent:
+    with recording(spares_entered=spares_entered) as sent:
         try:
             yield
         finally:

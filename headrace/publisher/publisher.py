@@ -34,7 +34,7 @@ class Publisher:
         self._config = self._sessions.config
 
     async def __aenter__(self) -> Self:
-        self._sessions.is_closed = False
+        self._sessions.is_closed, self._sessions.is_entered = False, True
         try:
             await self._sessions.current().open()
         except BaseException:

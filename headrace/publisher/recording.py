@@ -14,7 +14,8 @@ from headrace.publisher.outgoing import Outgoing
 class Recorder:
     """Stands in for a session. It confirms every message, and asks `answer` for the reply to a request."""
 
-    def __init__(self, answer: Callable[[Outgoing], object] | None) -> None:
+    def __init__(self, answer: Callable[[Outgoing], object] | None, spares_entered: bool) -> None:
+        self.spares_entered = spares_entered
         self.sent: list[Outgoing] = []
         self._answer = answer
 
@@ -41,9 +42,14 @@ active_recorder: ContextVar[Recorder | None] = ContextVar("headrace_recorder", d
 
 
 @contextmanager
-def recording(answer: Callable[[Outgoing], object] | None = None) -> Iterator[list[Outgoing]]:
-    """In this context, and in the tasks and threads that inherit it, no publisher reaches a broker."""
-    recorder = Recorder(answer)
+def recording(
+    answer: Callable[[Outgoing], object] | None = None, *, spares_entered: bool = False
+) -> Iterator[list[Outgoing]]:
+    """In this context, and in the tasks and threads that inherit it, no publisher reaches a broker.
+
+    With `spares_entered`, a `Publisher` that was opened by `async with` still does.
+    """
+    recorder = Recorder(answer, spares_entered)
     token = active_recorder.set(recorder)
     try:
         yield recorder.sent

@@ -25,7 +25,7 @@ class Sessions:
             raise ConfigError(f"window and timeout must be more than 0, not {window!r} and {timeout!r}.")
         self.config = config or Config.load()
         self.timeout = timeout
-        self.is_closed = False
+        self.is_closed = self.is_entered = False
         self._window = window
         self._by_loop: _ByLoop = {}
         if self.config.tracing.enabled:
@@ -33,7 +33,7 @@ class Sessions:
         weakref.finalize(self, _close_soon, self._by_loop).atexit = False
 
     def current(self) -> Session | Recorder:
-        if recorder := active_recorder.get():
+        if (recorder := active_recorder.get()) and not (self.is_entered and recorder.spares_entered):
             return recorder
         if self.is_closed:
             raise RuntimeError("The publisher is closed. Use it inside its `with` block, or without one.")

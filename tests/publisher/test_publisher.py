@@ -2,13 +2,14 @@ import asyncio
 
 import pytest
 
-from headrace import Publisher
+from headrace import Publisher, Worker
 from headrace.amqp import frames
 from headrace.amqp.channel import Channel
 from headrace.amqp.link import Link
 from headrace.amqp.properties import Properties
 from headrace.amqp.sender import Sender
 from headrace.publisher import PublishRefused, PublishReturned, PublishUnknown
+from headrace.testing import deliver_async
 from tests.support.proxy import Proxy
 from tests.support.running import counter, fill, ready, take
 
@@ -94,3 +95,18 @@ async def test_leaving_the_block_waits_for_publishes_that_are_still_in_line(vhos
         publishes = [asyncio.create_task(publisher.publish("q", number, id=number)) for number in range(5)]
         await asyncio.sleep(0)
     assert await asyncio.gather(*publishes) == ["0", "1", "2", "3", "4"] and await ready(vhost, "q") == 5
+
+
+async def test_under_deliver_a_publisher_that_the_application_opens_still_sends_unless_told_not_to(vhost):
+    worker, config = Worker(), vhost.config()
+
+    @worker.handler("q")
+    async def forward(body: str):
+        async with Publisher(config) as publisher:
+            await publisher.publish("next", body)
+
+    await fill(config, "next", [])
+    assert (await deliver_async(worker, "q", "sent", config=config)).published == []
+    recorded = await deliver_async(worker, "q", "recorded", config=config, record=True)
+    assert [each.queue for each in recorded.published] == ["next"]
+    assert [message.body for message in await take(vhost, "next", 1)] == [b"sent"]
