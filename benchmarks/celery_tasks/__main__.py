@@ -21,6 +21,7 @@ from headrace.local.sources import throwaway_broker
 
 DEEP = 64  # messages held for each slot, which is Celery's best setting for short tasks
 _WARM_UP = 64
+_PATIENCE = 60
 _ORDER = {"id": 1, "customer": "c-1042", "lines": [{"sku": "a-1", "count": 2}]}
 
 
@@ -55,16 +56,17 @@ def measure(url: str, arguments: list[str], table: str, tasks: int, seconds: flo
         shutil.copy(Path(__file__).with_name("proj.py"), folder)
         (folder / "headrace.toml").write_text(f'[log]\nlevel = "warning"\n[queues.celery]\n{table}')
         marks = [_WARM_UP * 2**step for step in range(20) if _WARM_UP * 2**step < tasks] + [tasks]
-        with client.producer_or_acquire() as producer:
+        with client.connection_for_write() as connection:  # a pooled one would not declare the queue again
+            producer = client.amqp.Producer(connection, auto_declare=False)
             for n in range(1, tasks + 1):
                 client.send_task("work", [_ORDER, f"{n}" if n in marks else None], producer=producer)
         env = os.environ | {"BROKER": url, "HEADRACE_METRICS__PORT": "0"}
         with Process([sys.executable, "-m", *arguments], log=folder / "log", env=env, cwd=folder) as worker:
-            readings = []
+            readings, deadline = [], time.monotonic() + seconds + _PATIENCE
             for mark in marks:
                 while not (folder / str(mark)).exists():
-                    if not worker.running:
-                        raise worker.failure("ended")
+                    if not worker.running or time.monotonic() > deadline:
+                        raise worker.failure("did not finish")
                     time.sleep(0.005)
                 if not readings:
                     family = [main := psutil.Process(worker.pid), *main.children(recursive=True)]
