@@ -9,7 +9,7 @@ from headrace.config.queue import QueueConfig
 from headrace.console.history import History
 from headrace.core.units import format_duration
 from headrace.operations.status import Status
-from headrace.telemetry.reports import Report
+from headrace.telemetry.reports import FRESH_SECONDS, Report
 
 Level = Literal["bad", "warn", "note"]
 _LEVELS: tuple[Level, ...] = ("bad", "warn", "note")
@@ -76,6 +76,9 @@ def _of_workers(
         yield Condition("unserved", "warn" if is_waking else "bad", "No workers", detail)
     elif now.pods == 0 and settings.scaling.min_replicas:
         yield Condition("unserved", "warn", "No workers", "Nothing waits yet, but no worker is connected.")
+    elif history.seconds_that(lambda point: point.pods and point.handled is None) > FRESH_SECONDS:
+        detail = "No report comes from its consumers, so it is not known whether it is late or stalled."
+        yield Condition("unheard", "warn", "No reports", detail)
 
 
 def _of_lateness(

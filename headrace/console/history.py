@@ -28,6 +28,8 @@ class Point(NamedTuple):
     @classmethod
     def of(cls, time: float, status: Status, reports: Sequence[Report] | None, needed: float | None) -> Self:
         """`reports` is None while they cannot be heard."""
+        if status.exists is False:
+            return cls(time, None, None, None, None, status.dead)
         heard = reports or ()
         waits = [each.wait_seconds for each in heard if each.wait_seconds is not None]
         is_measured = reports is not None and bool(reports or not status.consumers)

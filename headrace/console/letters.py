@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from headrace.config import Config
 from headrace.console.audit import Audit
-from headrace.core.errors import ConfigError, HeadraceError
+from headrace.core.errors import BrokerError, ConfigError, HeadraceError
 from headrace.core.text import without_passwords
 from headrace.core.units import parse_rate
 from headrace.operations.dead_letters import DeadLetters
@@ -202,12 +202,16 @@ class Desk:
         try:
             action.outcome, action.state = await work(), "done"
         except asyncio.CancelledError:
-            done = action.letters.progress.done
-            action.outcome, action.state = f"Stopped after {done:,}. The rest are still dead.", "stopped"
+            after = f" after {action.letters.progress.done:,}. The rest are still dead"
+            action.outcome, action.state = f"Stopped{'' if action.kind == 'read' else after}.", "stopped"
         except Exception as error:
             if not isinstance(error, HeadraceError):
                 log.exception("A %s of %s failed", action.kind, action.target)
-            action.outcome, action.state = without_passwords(str(error) or repr(error)), "failed"
+            is_cut_off = isinstance(error, BrokerError) and action.kind != "read"
+            after = (
+                f" after {action.letters.progress.done:,}, and the rest are still dead" if is_cut_off else ""
+            )
+            action.outcome, action.state = without_passwords(f"Failed{after}: {error}"), "failed"
         action.ended_at = time.time()
         self._audit.record(action.who, action.kind, action.target, action.outcome)
         if action.kind != "read":

@@ -214,7 +214,8 @@ class Monitor:
         history, reports, answer = self._histories[queue], self._reports(queue), self.answer(queue)
         is_store, fleet = queue in self._stores, self._fleets.get(queue)
         found = of_store(status) if is_store else conditions(settings, status, reports or (), history, answer)
-        if reports is None and not (fleet and fleet.problem):  # a pausing fleet looks like none until heard
+        is_listening = not is_store and reports is None and not (fleet and fleet.problem)
+        if is_listening:  # a pausing fleet looks like none until it is heard
             found = [each for each in found if each.kind != "unserved"]
         points = list(history.points)
         reason = answer.reason if answer else None
@@ -223,6 +224,7 @@ class Monitor:
         return asdict(status) | {
             "source": settings.source,
             "is_store": is_store,
+            "is_listening": is_listening,
             "is_stale": source.problem is not None,
             "partitions": settings.partitions,
             "dead_letter": settings.dead_letter,

@@ -143,7 +143,7 @@ async def test_an_outage_is_said_and_never_shown_as_health(vhost, bury, start_co
         await page.get_by_role("link", name="Headrace").click()
         proxy.refusing = True
         proxy.cut()
-        await expect(alert).to_contain_text("The figures below are from")
+        await expect(alert).to_contain_text("Its figures are from")
         await expect(page.locator("td.state")).to_have_text("Unknown")
         await expect(page.get_by_role("heading", level=1)).to_contain_text("not known")
         console.process.stop()

@@ -45,7 +45,7 @@ def deaths(*counts):
         ([(0, {"waiting": 5}, WORKING | {"wait_seconds": 31.0}), (9, {}, STUCK)], {}),
         ([(time, {"waiting": 5}, STUCK) for time in (0, 20, 40)], {"late": "bad"}),
         ([(time, {"waiting": 5, "pause": Pause()}, STUCK) for time in (0, 20, 40)], {"paused": "warn"}),
-        ([(time, {"waiting": 5}, None) for time in (0, 20, 40)], {}),  # a consumer that does not report
+        ([(time, {"waiting": 5}, None) for time in (0, 20, 40)], {"unheard": "warn"}),
         ([(0, {}, WORKING | {"stall": "The dead queue is full"})], {"stalled": "bad"}),
         (deaths(5, 50), {"dying": "bad"}),
         (deaths(5, 6), {"dying": "warn"}),

@@ -77,7 +77,7 @@ function content() {
 }
 
 function outages() {
-  const asOf = (time) => (time ? ` The figures below are from ${clock(time)}.` : "");
+  const asOf = (time) => (time ? ` Its figures are from ${clock(time)}.` : "");
   const down = unreachable
     ? [notice("bad", unreachable, `This page keeps trying.${asOf(answeredAt)}`)]
     : (session.overview?.sources ?? [])

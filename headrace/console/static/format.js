@@ -23,7 +23,7 @@ export function duration(seconds) {
 export function relative(seconds) {
   const length = Math.abs(seconds);
   if (length < 2) return "just now";
-  const text = length < 60 ? `${Math.floor(length)}s` : duration(Math.floor(length / 60) * 60);
+  const text = length < 60 ? `${Math.floor(length)}s` : duration(length - (length % (length < 172800 ? 60 : 86400)));
   return seconds < 0 ? `${text} ago` : `in ${text}`;
 }
 

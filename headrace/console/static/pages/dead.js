@@ -62,7 +62,7 @@ function queueList() {
 
 function unread(queue) {
   if (queue.dead === 0) return empty("No dead letters", `Nothing has failed for good in ${queue.queue}.`);
-  return empty("Not read yet", "Reading goes through the dead letters once, and leaves each in the queue.");
+  return empty("Read them to see the groups", "Reading goes through the dead letters once, and leaves each in the queue.");
 }
 
 function progress(queue, { kind, count: total, who, progress }) {
@@ -79,7 +79,7 @@ function progress(queue, { kind, count: total, who, progress }) {
 
 function outcome({ kind, state, outcome, who, ended_at }) {
   if (kind === "read" && state !== "failed") return null;
-  return notice(ENDINGS[state], state === "failed" ? [`The ${kind} failed: `, prose(outcome)] : outcome, [`${capital(kind)} by ${who}, `, when(ended_at), "."]);
+  return notice(ENDINGS[state], prose(outcome), [`${capital(kind)} by ${who}, `, when(ended_at), "."]);
 }
 
 function actions(scope, suffix, isBusy, about) {
@@ -103,7 +103,7 @@ function groups(queue, reading, openGroup, isBusy) {
 function groupRow(queue, reading, group, isOpen, isBusy) {
   const scope = { queue, reading: reading.id, group: group.id, count: group.count };
   const error = group.error || "No error was recorded";
-  const times = group.count > 1 ? ["first ", when(group.first_failed_at), ", last ", when(group.last_failed_at)] : when(group.last_failed_at);
+  const times = group.count > 1 ? ["last ", when(group.last_failed_at), ", first ", when(group.first_failed_at)] : when(group.last_failed_at);
   return h(
     "li.group",
     { "data-key": group.id },

@@ -40,6 +40,7 @@ function verdict(served) {
     : unread ? ["warn", "The state of the queues is not known"]
     : warn.length ? ["warn", `${many(warn.length, "queue")} ${warn.length === 1 ? "is" : "are"} worth a look`]
     : errors.length ? ["warn", "The queues flow, but the doctor found errors"]
+    : served.some((queue) => queue.is_listening) ? ["note", "Waiting for the workers' reports"]
     : ["ok", "Nothing is late, stalled, paused or dying"];
   const live = served.filter((queue) => !queue.is_stale);
   const total = (key) => sum(live.map((queue) => queue.now[key]));
