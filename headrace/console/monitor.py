@@ -32,8 +32,10 @@ from headrace.telemetry.reports import Report, rule_key
 
 POLL_SECONDS = 2.0
 _UNWATCHED_POLL_SECONDS = 10.0
-_LONGEST_POLL_SECONDS = 20.0
+_LEAST_PATIENCE_SECONDS = 6.0
+_LONGEST_POLL_SECONDS = 120.0
 _REST_PER_SECOND_SPENT = 2
+_LONGEST_REST = 10.0
 _SPARK_POINTS = 40
 _MOST_RUNNING_SHOWN = 25
 _MOST_RULES_SHOWN = 500
@@ -52,8 +54,20 @@ class Source:
     statuses: list[Status] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     read_at: float | None = None
-    problem: str | None = None
+    error: str | None = None
+    asked_at: float | None = None
+    """Since when an answer is awaited."""
+    took: float = 0.0
+    """The seconds that the last answer took, which grow with the queues."""
     woken: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def problem(self) -> str | None:
+        """Why its figures are not current. A server that hangs is named long before it is given up."""
+        waited = time.monotonic() - self.asked_at if self.asked_at else 0
+        if not self.error and waited > max(_LEAST_PATIENCE_SECONDS, 3 * self.took):
+            return "It was asked, and has not answered yet."
+        return self.error
 
 
 class Monitor:
@@ -62,8 +76,8 @@ class Monitor:
     def __init__(
         self, config: Config, is_scanning: Callable[[str], bool], on_recovery: Callable[[], object]
     ) -> None:
-        self._on_recovery = on_recovery
         self._config = config
+        self._on_recovery = on_recovery
         self._is_scanning = is_scanning
         self._consumed = consumed_queues(config)
         named = configured_queues(config)
@@ -168,39 +182,42 @@ class Monitor:
     async def _poll(self, source: Source, link: Link, background: Background) -> None:
         while True:
             source.woken.clear()
-            began = time.monotonic()
-            try:
-                async with asyncio.timeout(_LONGEST_POLL_SECONDS):
-                    found, source.warnings = await statuses(self._config, source.queues, link)
-            except (HeadraceError, TimeoutError) as error:
-                source.problem = without_passwords(str(error)) or f"No answer in {_LONGEST_POLL_SECONDS:g}s."
-                began = time.monotonic()
-            else:
-                if source.problem:
-                    self._on_recovery()
-                source.statuses, source.problem, source.read_at = found, None, time.time()
-                if unheard := {each.queue for each in found} - self._histories.keys() - self._named():
-                    background.start("Reading reports", partial(self._listen, sorted(unheard)))
-                for status in found:
-                    self._note(status, source.read_at)
+            if await self._read(source, link):
+                found = {each.queue for each in source.statuses}
+                if new := found - {*self._histories, *self._consumed, *self._stores}:
+                    background.start("Reading reports", partial(self._listen, sorted(new)))
+                for status in source.statuses:
+                    self._note(status)
             pause = _UNWATCHED_POLL_SECONDS if self._is_unwatched() else POLL_SECONDS
-            await wait_for(source.woken, max(pause, _REST_PER_SECOND_SPENT * (time.monotonic() - began)))
+            await wait_for(source.woken, max(pause, min(_REST_PER_SECOND_SPENT * source.took, _LONGEST_REST)))
+
+    async def _read(self, source: Source, link: Link) -> bool:
+        source.asked_at = began = time.monotonic()
+        try:
+            async with asyncio.timeout(_LONGEST_POLL_SECONDS):
+                source.statuses, source.warnings = await statuses(self._config, source.queues, link)
+        except (HeadraceError, TimeoutError) as error:
+            source.error = without_passwords(str(error)) or f"No answer in {_LONGEST_POLL_SECONDS:g}s."
+            return False
+        finally:
+            source.asked_at = None
+        if source.error:
+            self._on_recovery()
+        source.error, source.read_at, source.took = None, time.time(), time.monotonic() - began
+        return True
 
     async def _listen(self, queues: Sequence[str]) -> None:
         async with watch_reports(self._config, queues) as fleets:
             self._fleets = self._fleets | fleets
             await asyncio.Event().wait()
 
-    def _named(self) -> set[str]:
-        return {*self._consumed, *self._stores}
-
     def _is_unwatched(self) -> bool:
         return time.monotonic() - self._watched_at > _UNWATCHED_POLL_SECONDS
 
-    def _note(self, status: Status, now: float) -> None:
+    def _note(self, status: Status) -> None:
         answer = self.answer(status.queue)
         needed = answer.replicas if answer and not answer.blind else None
-        point = Point.of(now, status, self._reports(status.queue), needed)
+        point = Point.of(time.time(), status, self._reports(status.queue), needed)
         if self._is_scanning(status.queue):
             point = point._replace(dead=None)
         self._histories.setdefault(status.queue, History()).add(point)

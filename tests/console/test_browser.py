@@ -141,12 +141,13 @@ async def test_an_outage_is_said_and_never_shown_as_health(vhost, bury, start_co
         await expect(page.get_by_text("Boom")).to_be_visible()
         await expect(page.get_by_role("button", name=re.compile("Redrive|Purge"))).to_have_count(0)
         await page.get_by_role("link", name="Headrace").click()
-        proxy.refusing = True
-        proxy.cut()
-        await expect(alert).to_contain_text("Its figures are from")
+        proxy.stall()
+        await expect(alert).to_contain_text(
+            "has not answered yet. The console keeps trying. Its figures are from"
+        )
         await expect(page.locator("td.state")).to_have_text("Unknown")
         await expect(page.get_by_role("heading", level=1)).to_contain_text("not known")
-        console.process.stop()
+        console.process.kill()
         await expect(alert).to_contain_text("The console does not answer.")
 
 

@@ -5,6 +5,7 @@ import time
 import psutil
 import pytest
 
+from tests.support.proxy import Proxy
 from tests.support.running import has_ready, ready, take
 from tests.support.waiting import until
 
@@ -102,3 +103,19 @@ async def test_100_000_dead_letters_fit_in_150_mb_and_the_page_is_served_meanwhi
     )
     assert max(memory) < 150e6
     assert len(answers) > 10
+
+
+@pytest.mark.slow
+async def test_a_redrive_that_loses_the_broker_says_how_far_it_came(start_console, vhost, bury):
+    await bury(letters("Timeout", 200))
+    with Proxy(vhost.url) as proxy:
+        console = start_console(vhost.env(HEADRACE_BROKER__URL=proxy.url), toml="[queues.q]")
+        console.post("act", **order(console.read(), "redrive", rate="5/s"))
+        until(lambda: console.get("letters", queue="q")["action"]["progress"]["done"])
+        proxy.cut()
+        action = console.settled()["action"]
+        assert action["state"] == "failed"
+        assert f"after {action['progress']['done']}" in action["outcome"]
+        console.post("act", **order(console.read(), "redrive"))
+        assert console.settled()["action"]["state"] == "done"
+    assert len({each.message_id for each in await take(vhost, "q", await ready(vhost, "q"))}) == 200
