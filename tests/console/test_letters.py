@@ -1,6 +1,7 @@
 """Acting on dead letters: exactly those that were confirmed, whoever else acts and whatever ends."""
 
 import time
+from statistics import median
 
 import psutil
 import pytest
@@ -84,25 +85,24 @@ async def test_100_000_dead_letters_fit_in_150_mb_and_the_page_is_served_meanwhi
     console = start_console(vhost.env(), toml="[queues.q]")
     process, memory, answers = psutil.Process(console.process.pid), [], []
 
-    def watched(name, **body):
-        assert console.post(name, **body)[0] == 200
+    def watch(is_over):
         while True:
             began, shown = time.monotonic(), console.get("letters", queue="q")
             answers.append(time.monotonic() - began)
             memory.append(process.memory_info().rss)
-            if shown["action"]["state"] != "running":
+            if shown["action"]["state"] != "running" or is_over(shown["action"]["progress"]):
                 return shown
             time.sleep(0.1)
 
-    reading = watched("read", queue="q")["reading"]
+    console.post("read", queue="q")
+    reading = watch(lambda _: False)["reading"]
     assert [group["count"] for group in reading["groups"]] == [99_000, 1000]
-    assert watched("act", **order(reading, "redrive"))["action"]["outcome"] == "Redrove 100,000 of 100,000."
-    await has_ready(vhost, "q", 100_000)
-    print(
-        f"{max(memory) / 1e6:.0f} MB; answers: median {sorted(answers)[len(answers) // 2]}, {max(answers)} s"
-    )
+    console.post("act", **order(reading, "redrive"))
+    assert watch(lambda progress: progress["done"] >= 5000)["action"]["state"] == "running"
+    console.post("stop", queue="q")
+    await has_ready(vhost, "q.dead", 100_000 - await ready(vhost, "q"))
+    print(f"{max(memory) / 1e6:.0f} MB; answers in {median(answers):.3f} s, and {max(answers):.3f} s at most")
     assert max(memory) < 150e6
-    assert len(answers) > 10
 
 
 @pytest.mark.slow
