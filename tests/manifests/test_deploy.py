@@ -50,7 +50,7 @@ def test_every_panel_has_a_unit_a_description_and_a_place_of_its_own():
 
 
 def test_queries_use_only_the_dashboards_variables():
-    used = set(re.findall(r"\$\{?(\w+)", json.dumps(CHARTS))) - {"__rate_interval"}
+    used = set(re.findall(r"\$\{?([^\W\d]\w*)", json.dumps(CHARTS))) - {"__rate_interval"}
     assert used == {variable["name"] for variable in DASHBOARD["templating"]["list"]}
 
 
