@@ -47,7 +47,10 @@ function navigate() {
 async function refresh() {
   const [mine, current] = [++round, visit];
   clearTimeout(timer);
-  const [overview, data] = await Promise.allSettled([get("overview"), current.page.load?.(current.parameters, current.data)]);
+  const [overview, data] = await Promise.allSettled([
+    get("overview"),
+    current.page.load?.(current.parameters, current.data),
+  ]);
   if (mine !== round) return;
   unreachable = overview.reason?.message;
   if (overview.value) {
@@ -55,8 +58,16 @@ async function refresh() {
     answeredAt = overview.value.time;
     session.clockOffset = answeredAt - Date.now() / 1000;
   }
-  Object.assign(current, { error: data.reason?.message, data: data.value ?? (current.isLoading ? undefined : current.data), isLoading: false });
-  const seconds = document.hidden ? HIDDEN_REFRESH_SECONDS : current.data?.action?.state === "running" ? 0.5 : REFRESH_SECONDS;
+  Object.assign(current, {
+    error: data.reason?.message,
+    data: data.value ?? (current.isLoading ? undefined : current.data),
+    isLoading: false,
+  });
+  const seconds = document.hidden
+    ? HIDDEN_REFRESH_SECONDS
+    : current.data?.action?.state === "running"
+      ? 0.5
+      : REFRESH_SECONDS;
   timer = setTimeout(refresh, seconds * 1000);
   draw();
 }
@@ -66,7 +77,11 @@ function draw() {
   const isDown = unreachable || session.overview?.sources.some((source) => source.problem);
   document.title = `${isDown ? "(!) " : troubled ? `(${troubled}) ` : ""}${visit.parameters.queue ?? visit.page.title} · Headrace`;
   patch(document.getElementById("top"), header(troubled, isDown));
-  patch(main, outages(), h("div.page", { class: unreachable && "stale", "aria-busy": String(Boolean(visit.isLoading)) }, content()));
+  patch(
+    main,
+    outages(),
+    h("div.page", { class: unreachable && "stale", "aria-busy": String(Boolean(visit.isLoading)) }, content()),
+  );
 }
 
 function content() {
@@ -82,7 +97,13 @@ function outages() {
     ? [notice("bad", unreachable, `This page keeps trying.${asOf(answeredAt)}`)]
     : (session.overview?.sources ?? [])
         .filter((source) => source.problem)
-        .map((source) => notice("bad", `${source.name} cannot be read`, [prose(source.problem.replace(/\.?$/, ".")), " The console keeps trying.", asOf(source.read_at)]));
+        .map((source) =>
+          notice("bad", `${source.name} cannot be read`, [
+            prose(source.problem.replace(/\.?$/, ".")),
+            " The console keeps trying.",
+            asOf(source.read_at),
+          ]),
+        );
   return h("div.outages", { role: "alert" }, down);
 }
 
@@ -92,7 +113,12 @@ function header(troubled, isDown) {
   const findings = overview?.doctor.findings.filter((each) => each.severity !== "info") ?? [];
   const tab = (name, number, level) => {
     const isCurrent = visit.name === name || (name === "queues" && visit.name === "queue");
-    return h("a", { href: link(name), "data-key": name, "aria-current": isCurrent && "page" }, PAGES[name].title, number > 0 && h("span.count", { class: level }, count(number)));
+    return h(
+      "a",
+      { href: link(name), "data-key": name, "aria-current": isCurrent && "page" },
+      PAGES[name].title,
+      number > 0 && h("span.count", { class: level }, count(number)),
+    );
   };
   return h(
     "div.bar",
@@ -104,7 +130,8 @@ function header(troubled, isDown) {
       overview && [
         tab("queues", troubled, "bad"),
         tab("workers"),
-        overview.sources.some((source) => source.name === "RabbitMQ") && tab("dead", sum(onBroker.map((each) => each.dead))),
+        overview.sources.some((source) => source.name === "RabbitMQ") &&
+          tab("dead", sum(onBroker.map((each) => each.dead))),
         overview.has_jobs && tab("jobs"),
         overview.bus && tab("bus"),
         tab("doctor", findings.length, findings[0]?.severity === "error" ? "bad" : "warn"),
@@ -114,8 +141,15 @@ function header(troubled, isDown) {
     h(
       "div.tools",
       overview?.read_only && pill("note", "Read-only"),
-      h("span.live", { class: isDown ? "bad" : overview && "ok" }, unreachable ? "Offline" : isDown ? "Not live" : overview ? "Live" : "Connecting"),
-      button("quiet", icon("theme"), switchTheme, { "aria-label": "Switch between light and dark", title: "Light or dark" }),
+      h(
+        "span.live",
+        { class: isDown ? "bad" : overview && "ok" },
+        unreachable ? "Offline" : isDown ? "Not live" : overview ? "Live" : "Connecting",
+      ),
+      button("quiet", icon("theme"), switchTheme, {
+        "aria-label": "Switch between light and dark",
+        title: "Light or dark",
+      }),
     ),
   );
 }

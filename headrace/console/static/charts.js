@@ -25,7 +25,10 @@ function stretches(points, key, x, y) {
 
 function draw(lines, floor, isFilled) {
   const area = lines.map((line) => `M${line[0][0]},${floor}L${line.join("L")}V${floor}z`);
-  return [isFilled && h("path.area", { d: area.join("") }), h("path.line", { d: lines.map((line) => `M${line.join("L")}h0`).join("") })];
+  return [
+    isFilled && h("path.area", { d: area.join("") }),
+    h("path.line", { d: lines.map((line) => `M${line.join("L")}h0`).join("") }),
+  ];
 }
 
 function roundUp(value) {
@@ -36,8 +39,17 @@ function roundUp(value) {
 export function sparkline(values) {
   const top = Math.max(10, ...values);
   const points = values.map((value, time) => ({ time, value }));
-  const lines = stretches(points, "value", (time) => (100 * time) / Math.max(1, values.length - 1), (value) => 26 - (24 * value) / top);
-  return h("svg.spark", { viewBox: "0 0 100 28", preserveAspectRatio: "none", "aria-hidden": "true" }, draw(lines, 28, true));
+  const lines = stretches(
+    points,
+    "value",
+    (time) => (100 * time) / Math.max(1, values.length - 1),
+    (value) => 26 - (24 * value) / top,
+  );
+  return h(
+    "svg.spark",
+    { viewBox: "0 0 100 28", preserveAspectRatio: "none", "aria-hidden": "true" },
+    draw(lines, 28, true),
+  );
 }
 
 /** `series` are [key, label]. `limit` is [value, label], drawn as a dashed line. */
@@ -57,13 +69,24 @@ export function chart(title, points, series, format, limit) {
   };
   const plot = h(
     "svg.plot",
-    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": `${title} since ${clock(start)}`, onpointermove: follow, onpointerleave: follow },
+    {
+      viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
+      preserveAspectRatio: "none",
+      role: "img",
+      "aria-label": `${title} since ${clock(start)}`,
+      onpointermove: follow,
+      onpointerleave: follow,
+    },
     [0, top / 2, top].map((value) => across("grid", value)),
     limit && across("limit", limit[0]),
-    series.map(([key], index) => h("svg", { class: `series${index}` }, draw(stretches(points, key, x, y), HEIGHT, !index))),
+    series.map(([key], index) =>
+      h("svg", { class: `series${index}` }, draw(stretches(points, key, x, y), HEIGHT, !index)),
+    ),
     pointer != null && shown && h("line.cursor", { x1: x(shown.time), x2: x(shown.time), y1: 0, y2: HEIGHT }),
   );
-  const legend = series.map(([key, label], index) => h("span.key", { class: `series${index}` }, `${label} `, h("b", format(shown?.[key]))));
+  const legend = series.map(([key, label], index) =>
+    h("span.key", { class: `series${index}` }, `${label} `, h("b", format(shown?.[key]))),
+  );
   return h(
     "figure.card.chart",
     h("figcaption", h("h3", title), legend, limit && h("span.key.limit", `${limit[1]} `, h("b", format(limit[0])))),

@@ -9,7 +9,12 @@ let opened = 0;
 function open(kind, title, ...content) {
   const id = `dialog-${++opened}`;
   const close = button("quiet", icon("close"), () => dialog.close(), { "aria-label": "Close" });
-  const dialog = h("dialog", { class: kind, "aria-labelledby": id }, h("header", h("h2", { id }, title), close), content);
+  const dialog = h(
+    "dialog",
+    { class: kind, "aria-labelledby": id },
+    h("header", h("h2", { id }, title), close),
+    content,
+  );
   dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);
   dialog.showModal();
@@ -28,7 +33,7 @@ export async function sheet(title, waiting, load) {
   patch(body, await load().catch((error) => notice("bad", "It cannot be shown", prose(error.message))));
 }
 
-/** Asks, and calls `act` with the form's values. An error is shown in the dialog. Enter alone only cancels. */
+/** Asks, and calls `act` with the form's values. An error is shown in the dialog. The focus starts on Cancel. */
 export function confirm({ title, content, label, isDangerous, isWide, act }) {
   const problem = h("div", { role: "alert" });
   const submit = h("button.button", { class: isDangerous ? "danger" : "primary" }, label);
@@ -56,5 +61,13 @@ export async function send(name, body) {
 }
 
 export function choice(label, name, options) {
-  return h("label.field", label, h("select", { name }, options.map(([value, text]) => h("option", { value }, text))));
+  return h(
+    "label.field",
+    label,
+    h(
+      "select",
+      { name },
+      options.map(([value, text]) => h("option", { value }, text)),
+    ),
+  );
 }

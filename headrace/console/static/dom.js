@@ -3,12 +3,15 @@
 const SVG = new Set(["svg", "path", "line", "rect", "circle"]);
 const EVENTS = ["onclick", "onsubmit", "onchange", "oninput", "onpointermove", "onpointerleave"];
 
-const nodes = (children) => children.flat(Infinity).filter((child) => child instanceof Node || (typeof child === "string" && child));
+const nodes = (children) =>
+  children.flat(Infinity).filter((child) => child instanceof Node || (typeof child === "string" && child));
 
 /** h("a.button", {href}, ...children). The attributes may be left out, and any child but a node or text is. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const element = SVG.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   const className = [...classes, attributes.class].filter(Boolean).join(" ");
   for (const [name, value] of Object.entries({ ...attributes, class: className || null })) {

@@ -8,7 +8,8 @@ export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 export const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
 export const decimal = (value) => (value == null || value >= 10 ? count(value) : String(Number(value.toFixed(1))));
 export const rate = (value) => (value == null ? UNKNOWN : `${decimal(value)}/s`);
-export const size = (bytes) => (bytes < 1000 ? `${bytes} B` : bytes < 1e6 ? `${decimal(bytes / 1e3)} kB` : `${decimal(bytes / 1e6)} MB`);
+export const size = (bytes) =>
+  bytes < 1000 ? `${bytes} B` : bytes < 1e6 ? `${decimal(bytes / 1e3)} kB` : `${decimal(bytes / 1e6)} MB`;
 
 export function duration(seconds) {
   if (seconds == null) return UNKNOWN;
@@ -28,7 +29,8 @@ export function relative(seconds) {
 }
 
 export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
-export const moment = (time) => new Date(time * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "long" });
+export const moment = (time) =>
+  new Date(time * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "long" });
 
 export function isJson(text) {
   try {
@@ -45,8 +47,8 @@ export function indented(text) {
   let depth = 0;
   const line = () => "\n" + "  ".repeat(Math.min(depth, 20));
   return text.replace(/"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|\s+/g, (token) => {
-    if (token === "{" || token === "[") return depth++, token + line();
-    if (token === "}" || token === "]") return depth--, line() + token;
+    if (token === "{" || token === "[") return (depth++, token + line());
+    if (token === "}" || token === "]") return (depth--, line() + token);
     return token === "," ? token + line() : token === ":" ? ": " : token.trim();
   });
 }

@@ -19,8 +19,10 @@ function query(parameters = {}) {
 
 export const link = (page, parameters) => `#/${page}${query(parameters)}`;
 
-export const get = (name, parameters) => ask(name + query(parameters), { signal: AbortSignal.timeout(GET_SECONDS * 1000) });
-export const post = (name, body = {}) => ask(name, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+export const get = (name, parameters) =>
+  ask(name + query(parameters), { signal: AbortSignal.timeout(GET_SECONDS * 1000) });
+export const post = (name, body = {}) =>
+  ask(name, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
 
 async function ask(path, options) {
   let response, text;
@@ -29,7 +31,11 @@ async function ask(path, options) {
     response = await fetch(new URL(`api/${path}`, location.origin + location.pathname), options);
     text = await response.text();
   } catch {
-    throw new Error(options.method ? "The console gave no answer, so this may or may not have happened." : "The console does not answer.");
+    throw new Error(
+      options.method
+        ? "The console gave no answer, so this may or may not have happened."
+        : "The console does not answer.",
+    );
   }
   const isOurs = response.headers.get("Content-Type") === "application/json";
   if (response.ok && isOurs) return JSON.parse(text);

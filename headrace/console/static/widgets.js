@@ -17,13 +17,15 @@ const ICONS = {
   empty: "M3 13h5l2 3h4l2-3h5M6 5h12l3 8v6H3v-6z",
 };
 
-export const icon = (name) => h("svg.icon", { viewBox: "0 0 24 24", "aria-hidden": "true" }, h("path", { d: ICONS[name] }));
+export const icon = (name) =>
+  h("svg.icon", { viewBox: "0 0 24 24", "aria-hidden": "true" }, h("path", { d: ICONS[name] }));
 export const pill = (level, text) => h("span.pill", { class: level }, text);
 export const muted = (...content) => h("span.muted", content);
 export const spinner = () => h("span.spinner", { "aria-hidden": "true" });
 export const code = (text, label) => h("pre", { tabindex: 0, role: "group", "aria-label": label }, text);
 export const when = (time) => (time == null ? UNKNOWN : h("time", { title: moment(time) }, relative(time - now())));
-export const button = (kind, label, onclick, more) => h("button.button", { type: "button", class: kind, onclick, ...more }, label);
+export const button = (kind, label, onclick, more) =>
+  h("button.button", { type: "button", class: kind, onclick, ...more }, label);
 export const loading = (text = "Loading…") => h("div.empty", { role: "status" }, spinner(), h("p", text));
 export const empty = (title, ...advice) => h("div.empty", icon("empty"), h("strong", title), h("p", advice));
 
@@ -40,22 +42,49 @@ export function heading(title, subtitle, ...actions) {
 }
 
 export const section = (title, ...content) => h("section.section", h("h2", title), content);
-export const stat = (label, value, note) => h("div.stat", h("dt", label), h("dd", h("b", value), note && h("small", note)));
-export const facts = (pairs) => h("dl.facts", pairs.filter(([, value]) => value).map(([name, value]) => [h("dt", name), h("dd", value)]));
+export const stat = (label, value, note) =>
+  h("div.stat", h("dt", label), h("dd", h("b", value), note && h("small", note)));
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    pairs.filter(([, value]) => value).map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 
 /** A bar for how much of `limit` is used. The figures stand beside it, so it is hidden from screen readers. */
 export function meter(value, limit, level) {
   const share = Math.min(1, (value ?? 0) / limit) || 0;
   level ??= value > limit ? "bad" : share > 0.7 ? "warn" : "";
   const bar = (width) => h("rect", { width, height: 4, rx: 2 });
-  return h("svg.meter", { class: level, height: 4, "aria-hidden": "true" }, bar("100%"), bar(`${share && Math.max(3, share * 100)}%`));
+  return h(
+    "svg.meter",
+    { class: level, height: 4, "aria-hidden": "true" },
+    bar("100%"),
+    bar(`${share && Math.max(3, share * 100)}%`),
+  );
 }
 
 /** `columns` are [title, class, cell]. On a phone each row becomes a card, and the titles its labels. */
 export function table(columns, rows, attributes = () => ({})) {
-  const cells = (row) => columns.map(([title, kind, cell]) => h("td", { class: kind, "data-label": title }, h("div", cell(row))));
-  const head = h("thead", h("tr", columns.map(([title, kind]) => h("th", { class: kind, scope: "col" }, title))));
-  return h("div.card.scroll", h("table", head, h("tbody", rows.map((row) => h("tr", attributes(row), cells(row))))));
+  const cells = (row) =>
+    columns.map(([title, kind, cell]) => h("td", { class: kind, "data-label": title }, h("div", cell(row))));
+  const head = h(
+    "thead",
+    h(
+      "tr",
+      columns.map(([title, kind]) => h("th", { class: kind, scope: "col" }, title)),
+    ),
+  );
+  return h(
+    "div.card.scroll",
+    h(
+      "table",
+      head,
+      h(
+        "tbody",
+        rows.map((row) => h("tr", attributes(row), cells(row))),
+      ),
+    ),
+  );
 }
 
 export function toast(text, level = "ok") {

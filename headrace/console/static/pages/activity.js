@@ -16,6 +16,12 @@ const COLUMNS = [
 ];
 
 export function view(_, { entries }) {
-  const none = h("div.card", empty("Nothing yet", "Each pause, redrive, purge, retry and cancel is listed here, with who did it."));
-  return [heading(title, "The latest actions through this console. Its log has them all."), entries.length ? table(COLUMNS, entries) : none];
+  const none = h(
+    "div.card",
+    empty("Nothing yet", "Each pause, redrive, purge, retry and cancel is listed here, with who did it."),
+  );
+  return [
+    heading(title, "The latest actions through this console. Its log has them all."),
+    entries.length ? table(COLUMNS, entries) : none,
+  ];
 }

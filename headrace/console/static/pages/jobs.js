@@ -8,7 +8,15 @@ import { button, code, empty, facts, heading, muted, notice, pill, section, tabl
 
 export const title = "Jobs";
 
-const LEVELS = { waiting: "note", active: "ok", delayed: "note", blocked: "warn", failed: "bad", completed: "ok", cancelled: "note" };
+const LEVELS = {
+  waiting: "note",
+  active: "ok",
+  delayed: "note",
+  blocked: "warn",
+  failed: "bad",
+  completed: "ok",
+  cancelled: "note",
+};
 const REFRESH_SECONDS = 5;
 
 let changes = 0;
@@ -27,28 +35,57 @@ export async function load(which, before) {
 export function view(which, { jobs, has_more, counts, schedules, time, failure }) {
   const go = (change) => link("jobs", { ...which, before: null, ...change });
   const chosen = Object.entries(counts ?? {}).filter(([queue]) => !which.queue || queue === which.queue);
-  const total = (states) => counts && h("span.count", count(sum(chosen.flatMap(([, byState]) => states.map((state) => byState[state])))));
-  const tab = (state) => h("a", { href: go({ state }), "aria-current": (which.state ?? "") === state && "true" }, capital(state || "all"), total(state ? [state] : Object.keys(LEVELS)));
+  const total = (states) =>
+    counts && h("span.count", count(sum(chosen.flatMap(([, byState]) => states.map((state) => byState[state])))));
+  const tab = (state) =>
+    h(
+      "a",
+      { href: go({ state }), "aria-current": (which.state ?? "") === state && "true" },
+      capital(state || "all"),
+      total(state ? [state] : Object.keys(LEVELS)),
+    );
   const submit = (event) => {
     event.preventDefault();
     changes++;
     location.hash = go(Object.fromEntries(new FormData(event.currentTarget.closest("form"))));
   };
   const queues = [...new Set([...Object.keys(counts ?? {}), ...(which.queue ? [which.queue] : [])])];
-  const none = which.search || which.state || which.queue ? empty("No job matches", "Try another state, queue or text.") : empty("No jobs yet", "They appear here when your application enqueues them.");
+  const none =
+    which.search || which.state || which.queue
+      ? empty("No job matches", "Try another state, queue or text.")
+      : empty("No jobs yet", "They appear here when your application enqueues them.");
   return [
     heading(title),
     h("nav.tabs", { "aria-label": "States" }, ["", ...Object.keys(LEVELS)].map(tab)),
     h(
       "form.toolbar",
       { onsubmit: submit },
-      h("select", { name: "queue", "data-key": which.queue ?? "", "aria-label": "Queue", onchange: submit }, h("option", { value: "" }, "All queues"), queues.map((queue) => h("option", { value: queue, selected: queue === which.queue }, queue))),
-      h("input", { type: "search", name: "search", value: which.search, placeholder: "An id, or text in a key, error or payload", "aria-label": "Search jobs" }),
+      h(
+        "select",
+        { name: "queue", "data-key": which.queue ?? "", "aria-label": "Queue", onchange: submit },
+        h("option", { value: "" }, "All queues"),
+        queues.map((queue) => h("option", { value: queue, selected: queue === which.queue }, queue)),
+      ),
+      h("input", {
+        type: "search",
+        name: "search",
+        value: which.search,
+        placeholder: "An id, or text in a key, error or payload",
+        "aria-label": "Search jobs",
+      }),
       h("button.button", "Search"),
       which.search && muted("Searched ", when(time)),
     ),
-    failure ? notice("bad", "The search failed", failure) : jobs.length ? table(COLUMNS, jobs, (job) => ({ "data-key": job.id })) : h("div.card", none),
-    h("div.actions.end", which.before && h("a.button", { href: go({}) }, "Newest"), has_more && h("a.button", { href: go({ before: jobs.at(-1).id }) }, "Older")),
+    failure
+      ? notice("bad", "The search failed", failure)
+      : jobs.length
+        ? table(COLUMNS, jobs, (job) => ({ "data-key": job.id }))
+        : h("div.card", none),
+    h(
+      "div.actions.end",
+      which.before && h("a.button", { href: go({}) }, "Newest"),
+      has_more && h("a.button", { href: go({ before: jobs.at(-1).id }) }, "Older"),
+    ),
     schedules.length > 0 && section("Schedules", table(SCHEDULE_COLUMNS, schedules)),
   ];
 }
@@ -57,31 +94,45 @@ const statePill = (job) => pill(LEVELS[job.state], capital(job.state));
 
 function actions(job) {
   const isActive = job.state === "active";
-  const ask = (action, label, effect, done) => () => confirm({
-    title: `${label} 1 job?`,
-    content: [h("p.quote.mono", job.id), h("p", effect)],
-    label: `${label} the job`,
-    isDangerous: action === "cancel",
-    act: async () => {
-      await post("change_job", { id: job.id, action, running: isActive });
-      changes++;
-      toast(done);
-    },
-  });
+  const ask = (action, label, effect, done) => () =>
+    confirm({
+      title: `${label} 1 job?`,
+      content: [h("p.quote.mono", job.id), h("p", effect)],
+      label: `${label} the job`,
+      isDangerous: action === "cancel",
+      act: async () => {
+        await post("change_job", { id: job.id, action, running: isActive });
+        changes++;
+        toast(done);
+      },
+    });
   const hasEnded = ["failed", "cancelled"].includes(job.state);
-  const retry = hasEnded ? ["Retry", "It runs again now, with all its retries."] : job.state === "delayed" && ["Run", "It runs now, and not at its time."];
-  const cancel = isActive ? ["It is running. Its worker is told to stop it.", "The job's worker was told to stop it."] : ["It will not run, unless someone retries it.", "The job is cancelled."];
-  return mayChange() && job.state !== "completed" && h(
-    "div.actions",
-    retry && button("small", retry[0], ask("retry", ...retry, "The job is due now."), { "data-key": "retry" }),
-    !hasEnded && button("small risky", "Cancel", ask("cancel", "Cancel", ...cancel), { "data-key": "cancel" }),
+  const retry = hasEnded
+    ? ["Retry", "It runs again now, with all its retries."]
+    : job.state === "delayed" && ["Run", "It runs now, and not at its time."];
+  const cancel = isActive
+    ? ["It is running. Its worker is told to stop it.", "The job's worker was told to stop it."]
+    : ["It will not run, unless someone retries it.", "The job is cancelled."];
+  return (
+    mayChange() &&
+    job.state !== "completed" &&
+    h(
+      "div.actions",
+      retry && button("small", retry[0], ask("retry", ...retry, "The job is due now."), { "data-key": "retry" }),
+      !hasEnded && button("small risky", "Cancel", ask("cancel", "Cancel", ...cancel), { "data-key": "cancel" }),
+    )
   );
 }
 
 function openJob(id) {
   sheet(id, "Reading the job…", async () => {
     const job = await get("job", { id });
-    const times = [["Created", job.created_at], ["Due", job.run_at], ["Started", job.started_at], ["Finished", job.finished_at]];
+    const times = [
+      ["Created", job.created_at],
+      ["Due", job.run_at],
+      ["Started", job.started_at],
+      ["Finished", job.finished_at],
+    ];
     return [
       actions(job),
       job.last_error && h("p.failure.mono", job.last_error),
@@ -96,23 +147,40 @@ function openJob(id) {
         ...times.map(([name, time]) => [name, time && moment(time)]),
       ]),
       section("Payload", code(job.payload, "Payload")),
-      ["result", "progress", "headers"].filter((name) => !["null", "{}"].includes(job[name])).map((name) => section(capital(name), code(job[name], name))),
+      ["result", "progress", "headers"]
+        .filter((name) => !["null", "{}"].includes(job[name]))
+        .map((name) => section(capital(name), code(job[name], name))),
     ];
   });
 }
 
 const COLUMNS = [
-  ["Job", "lead nowrap", (job) => button("link mono", `…${job.id.slice(-12)}`, () => openJob(job.id), { title: job.id })],
+  [
+    "Job",
+    "lead nowrap",
+    (job) => button("link mono", `…${job.id.slice(-12)}`, () => openJob(job.id), { title: job.id }),
+  ],
   ["State", "state", statePill],
   ["Queue", "nowrap", (job) => job.queue],
   ["Attempts", "number", (job) => count(job.attempts)],
   ["When", "nowrap", (job) => when(job.finished_at ?? (job.state === "active" ? job.started_at : job.run_at))],
-  ["Error or payload", "wide clip", (job) => (job.last_error && job.state !== "completed" ? h("span.mono.alarm", job.last_error) : h("span.mono.muted", job.preview))],
+  [
+    "Error or payload",
+    "wide clip",
+    (job) =>
+      job.last_error && job.state !== "completed"
+        ? h("span.mono.alarm", job.last_error)
+        : h("span.mono.muted", job.preview),
+  ],
   ["Actions", "buttons", actions],
 ];
 
 const SCHEDULE_COLUMNS = [
-  ["Schedule", "lead", (each) => h("a.name", { href: link("jobs", { queue: each.queue, search: `schedule:${each.name}:` }) }, each.name)],
+  [
+    "Schedule",
+    "lead",
+    (each) => h("a.name", { href: link("jobs", { queue: each.queue, search: `schedule:${each.name}:` }) }, each.name),
+  ],
   ["Cron", "nowrap", (each) => h("code", each.cron)],
   ["Zone", "", (each) => each.timezone],
   ["Queue", "", (each) => each.queue],

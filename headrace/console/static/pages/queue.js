@@ -17,27 +17,50 @@ export function view(parameters, data) {
   const { now, scaling } = queue;
   const dead = queue.source === "postgres" ? "Failed jobs" : "Dead letters";
   const pods = [["pods", "Running"], ...(scaling.mode === "measured" ? [["needed", "Needed"]] : [])];
-  const range = scaling.min_replicas === scaling.max_replicas ? count(scaling.max_replicas) : `from ${count(scaling.min_replicas)} to ${count(scaling.max_replicas)}`;
+  const range =
+    scaling.min_replicas === scaling.max_replicas
+      ? count(scaling.max_replicas)
+      : `from ${count(scaling.min_replicas)} to ${count(scaling.max_replicas)}`;
   return [
     h("a.back", { href: link("queues") }, "Queues"),
     heading([queue.queue, state(queue)], null, h("a.button", { href: deadLink(queue) }, dead), pauseButton(queue)),
-    queue.conditions.filter((each) => each.level !== "note").map((each) => notice(each.level, each.title, why(queue, each), each.kind === "dying" && remedy(queue, each))),
+    queue.conditions
+      .filter((each) => each.level !== "note")
+      .map((each) => notice(each.level, each.title, why(queue, each), each.kind === "dying" && remedy(queue, each))),
     h(
       "dl.card.stats",
       { class: queue.is_stale && "stale" },
-      stat("Backlog", count(now.backlog), queue.blocked ? `and ${count(queue.blocked)} blocked` : `${rate(now.arriving)} arrive`),
+      stat(
+        "Backlog",
+        count(now.backlog),
+        queue.blocked ? `and ${count(queue.blocked)} blocked` : `${rate(now.arriving)} arrive`,
+      ),
       stat("Wait", duration(now.wait), `max_wait is ${duration(scaling.max_wait)}`),
       stat("Running", count(queue.running), queue.slots > 0 && `of ${many(queue.slots, "slot")}`),
       stat("Handler time", duration(queue.handler_seconds), `${rate(now.handled)} handled`),
       stat("Delayed", count(queue.delayed), "to be run later"),
       stat(dead, count(queue.dead), queue.suspect > 0 && `and ${many(queue.suspect, "suspect")}`),
     ),
-    scaling.reason && !queue.is_stale && h("div.card.reason", h("h2", "Why this many pods"), h("p", prose(scaling.reason), muted(` The fleet may have ${range}.`))),
+    scaling.reason &&
+      !queue.is_stale &&
+      h(
+        "div.card.reason",
+        h("h2", "Why this many pods"),
+        h("p", prose(scaling.reason), muted(` The fleet may have ${range}.`)),
+      ),
     h(
       "div.charts",
       chart("Backlog", data.points, [["backlog", "Waiting"]], decimal),
       chart("Wait", data.points, [["wait", "Slowest worker's mean"]], duration, [scaling.max_wait, "max_wait"]),
-      chart("Rates", data.points, [["handled", "Out"], ["arriving", "In"]], rate),
+      chart(
+        "Rates",
+        data.points,
+        [
+          ["handled", "Out"],
+          ["arriving", "In"],
+        ],
+        rate,
+      ),
       chart("Pods", data.points, pods, decimal),
     ),
     fleet(data, [queue]),
