@@ -77,6 +77,13 @@ class Pump:
         self._rows = BATCH
         self._is_wanted = self._is_stopping = False
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is sending, or has an outage to see to its end. It raises a bug that ended its task."""
+        if self.task and self.task.done():
+            self.task.result()
+        return bool(self.task and not self.task.done()) or self._outage.reason is not None
+
     def wake(self) -> None:
         self._is_wanted = True
         if self.task is None or self.task.done():

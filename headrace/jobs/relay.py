@@ -78,6 +78,9 @@ class Relay:
             self.is_ready = False
             raise
         self.is_ready = True
+        # An application may make up queue names, so only pumps with work are kept.
+        due = {queue for queue, due_in in heads if due_in <= 0}
+        self._pumps = {name: pump for name, pump in self._pumps.items() if name in due or pump.is_busy}
         for queue, due_in in heads:
             if due_in <= 0 and self._config.queue(queue).source == "rabbitmq":
                 if queue not in self._pumps:

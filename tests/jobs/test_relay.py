@@ -252,3 +252,11 @@ async def test_a_job_that_a_higher_priority_has_overtaken_is_not_taken_for_lost(
         )
         resent = "SELECT array_agg(id::text) FROM headrace_jobs.jobs WHERE losses > 0"
         assert overtaken not in await async_until(lambda: db.execute(resent).fetchone()[0])
+
+
+async def test_the_relay_keeps_nothing_for_a_queue_whose_jobs_are_all_sent(configure, db, vhost, relaying):
+    config = configure()
+    enqueue_many(db, "q", 3)
+    async with relaying(config) as relay:
+        await async_until(lambda: unsent(db) == 0 and not relay._pumps)
+    assert await ready(vhost, "q") == 3
