@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from headrace.amqp.declare import declare
+from headrace.amqp.declare import count, declare
 from headrace.amqp.errors import ACCESS_REFUSED, Closed, missing_permission
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
@@ -15,6 +15,7 @@ from headrace.consumer.intake import Intake
 from headrace.consumer.losses import Losses
 from headrace.core.errors import BrokerError, ConfigError
 from headrace.core.pauses import LONGEST_POLL_SECONDS
+from headrace.core.tasks import abandonable
 from headrace.core.timing import Backoff
 from headrace.engine.scheduler import Scheduler
 from headrace.telemetry.outage import Outage
@@ -116,7 +117,7 @@ class Subscription:
                 return
             backoff.reset()
             self._outage.end(self)
-            await (self._probe(channel) if self._scheduler.is_paused else self._watch(channel))
+            await (self._probe(channel) if self._scheduler.is_paused else self._watch())
         raise channel.closed.result().again()
 
     async def _resubscribe(self, channel: ReceivingChannel) -> None:
@@ -153,17 +154,26 @@ class Subscription:
             await channel.close()
             self._scheduler.forget_lost()
 
-    async def _watch(self, channel: ReceivingChannel) -> None:
+    async def _watch(self) -> None:
         """Wait for a change. Raises if messages wait in the queue while this idle consumer gets none."""
         may_stand_by = self._settings.single_active_consumer or not self._settings.declare
         received, ignored = self._intake.messages, 0
+        # Counted aside and on another channel, so that a broker which does not answer delays nothing here.
+        counting: asyncio.Task[bool] | None = None
         while not await self._changes_within(IDLE_CHECK_SECONDS):
             is_idle = received == self._intake.messages and not self._scheduler.activity().has_work
             received = self._intake.messages
-            is_ignored = is_idle and not may_stand_by and (await channel.count(self._queue))[0]
-            ignored = ignored + 1 if is_ignored else 0
+            if counting and not counting.done():
+                continue
+            ignored = ignored + 1 if is_idle and counting and counting.result() else 0
+            counting = abandonable(self._has_waiting()) if is_idle and not may_stand_by else None
             if ignored == _IGNORED_CHECKS:
                 raise BrokerError("messages are waiting, but the broker sends none to this idle consumer")
+
+    async def _has_waiting(self) -> bool:
+        with suppress(BrokerError):
+            return bool((await count(self._link, self._queue) or (0, 0))[0])
+        return False
 
     async def _probe(self, channel: ReceivingChannel) -> None:
         """While paused we hold nothing, so no consumer timeout can strike. Now and then, try one message."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict, deque
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from headrace.amqp import frames, table
@@ -73,6 +74,14 @@ class ModelBroker:
         await asyncio.sleep(0.001)
         self.channels.append(ModelChannel(self))
         return self.channels[-1]
+
+    @asynccontextmanager
+    async def borrow(self, kind):
+        channel = await self.channel(kind)
+        try:
+            yield channel
+        finally:
+            channel.lose()
 
     async def close(self):
         pass

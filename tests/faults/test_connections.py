@@ -6,6 +6,7 @@ import logging
 import pytest
 
 from headrace import Publisher, Worker
+from headrace.consumer import subscription
 from headrace.publisher import PublishUnknown
 from tests.support.proxy import Proxy
 from tests.support.running import counter, fill, has_ready, ready, running
@@ -111,6 +112,19 @@ async def test_with_the_default_heartbeat_a_dead_peer_is_noticed_within_a_minute
             proxy.stall()
             await async_until(lambda: not runtime.health.is_ready(), timeout=60)
             assert "no heartbeats" in await async_until(lambda: "Outage" in caplog.text and caplog.text)
+
+
+async def test_an_idle_consumer_that_gets_nothing_while_messages_wait_subscribes_again(
+    vhost, monkeypatch, caplog
+):
+    worker, seen = Worker(), []
+    worker.handler("q")(lambda body: seen.append(body))
+    monkeypatch.setattr(subscription, "IDLE_CHECK_SECONDS", 0.05)
+    async with running(worker, vhost.config()) as runtime:
+        await runtime.runners[0].source._subscription.channel.cancel()  # behind the worker's back
+        await fill(vhost.config(), "q", [1])
+        await async_until(lambda: seen == [1])
+    assert "the broker sends none to this idle consumer" in caplog.text
 
 
 async def test_the_worker_moves_to_another_node(vhost):
