@@ -55,14 +55,16 @@ async def run_demo(script: Script, broker: Mapping[str, str], view: View) -> Bal
             f"{format_rate(_BURST.rate)}. The autoscaler runs {script.compress:g} times faster than life"
         )
         view.say("Of every 500 messages, five fail once, one always fails and one is rejected")
-        telling = asyncio.gather(
-            _evict_a_worker(rehearsal, view, _EVICTION / script.compress), _tell_of_the_slowdown(script, view)
-        )
+        telling = [
+            asyncio.create_task(_evict_a_worker(rehearsal, view, _EVICTION / script.compress)),
+            asyncio.create_task(_tell_of_the_slowdown(script, view)),
+        ]
         try:
             measured = await rehearsal.run(script.schedule(), view.show)
-            await telling
+            await asyncio.gather(*telling)
         finally:
-            telling.cancel()
+            for task in telling:
+                task.cancel()
         return measured.balance
 
 
