@@ -21,9 +21,10 @@ log = logging.getLogger("headrace")
 MAX_PROGRESS_BYTES = 10_000
 _POOL_WRITE_SECONDS = 0.5
 
-_STORE_PROGRESS: Final = """
-    UPDATE headrace_jobs.jobs SET progress = %s::text::json WHERE id = ANY (ARRAY(
-        SELECT id FROM headrace_jobs.jobs WHERE id = %s AND lease = %s FOR NO KEY UPDATE SKIP LOCKED))"""
+# It waits for a locked row: the lock may be that of the job's end, after which no report follows.
+_STORE_PROGRESS: Final = (
+    "UPDATE headrace_jobs.jobs SET progress = %s::text::json WHERE id = %s AND lease = %s"
+)
 
 
 def parent_results(message: Message) -> list[Any]:
