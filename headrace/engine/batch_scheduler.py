@@ -174,10 +174,6 @@ class BatchScheduler(Scheduler):
         work.add_done_callback(self._in_overdue.pop)
         super().keep_slot(message, work, outcome)
 
-    def _repeats_overdue(self, message: Message) -> bool:
-        may_repeat = message.id is not None or message.attempt > 1 or message.redelivered
-        return may_repeat and self._is_in_overdue(message)
-
     def _is_in_overdue(self, message: Message) -> bool:
         return any((message.id, message.body) in members for members in self._in_overdue.values())
 

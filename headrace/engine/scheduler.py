@@ -149,9 +149,10 @@ class Scheduler:
     def _repeats_overdue(self, message: Message) -> bool:
         """Whether this may be the retry or the redelivery of a message whose handler is still running."""
         may_repeat = message.id is not None or message.attempt > 1 or message.redelivered
-        return may_repeat and any(
-            (other.id, other.body) == (message.id, message.body) for other in self._overdue.values()
-        )
+        return may_repeat and self._is_in_overdue(message)
+
+    def _is_in_overdue(self, message: Message) -> bool:
+        return any((other.id, other.body) == (message.id, message.body) for other in self._overdue.values())
 
     def _start(self, delivery: Delivery) -> None:
         delivery.started_at = time.monotonic()
