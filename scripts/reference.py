@@ -10,7 +10,7 @@ from headrace.config.problems import models_in
 from headrace.core.units import format_size
 from scripts.walk import commands, tables
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs/reference"
 _MARK = "<!-- Below this line, `make reference` writes the page from the code. -->\n"
 
 

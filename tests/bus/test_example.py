@@ -13,7 +13,7 @@ from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "bus"
-PAGE = (ROOT / "docs" / "bus.md").read_text()
+PAGE = (ROOT / "docs/guides/bus.md").read_text()
 
 
 def test_the_page_shows_what_check_prints_for_the_example(headrace):

@@ -40,7 +40,7 @@ async def publish_keyed(config, keys, numbers):
 
 def test_the_hash_is_the_one_that_the_manual_states():
     rows = re.findall(
-        r"\| `(.+)` \| \d+ \| (\d+) \|", (Path(__file__).parents[2] / "docs/order.md").read_text()
+        r"\| `(.+)` \| \d+ \| (\d+) \|", (Path(__file__).parents[2] / "docs/guides/order.md").read_text()
     )
     assert [partition_of(key, 16) for key, _ in rows] == [int(partition) for _, partition in rows] != []
     answer = IntEnum("Answer", {"IT": 42}).IT

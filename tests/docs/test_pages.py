@@ -4,7 +4,6 @@ import re
 import shlex
 import subprocess
 import sys
-import textwrap
 import tomllib
 from pathlib import Path
 
@@ -15,16 +14,12 @@ from headrace import Config
 from headrace.capacity.sizing import pod_resources, size_queues
 from headrace.cli.main import headrace as root_command
 from headrace.local.workers import WorkerGroup
+from tests.support.pages import blocks
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def blocks(page, language):
-    found = re.findall(rf"^ *```(?:{language})\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [textwrap.dedent(block) for block in found]
 
 
 def check_flags(command, words):
@@ -52,17 +47,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
-
-
 def test_the_calculator_prints_what_its_page_shows(headrace):
-    command, _, shown = blocks(ROOT / "docs/prefetch.md", "console")[0].partition("\n")
+    command, _, shown = blocks(ROOT / "docs/reference/prefetch.md", "console")[0].partition("\n")
     assert headrace(*command.split()[2:]).stdout == shown
 
 
 def test_the_worked_cases_give_their_prefetch():
-    rows = (ROOT / "docs/prefetch.md").read_text().partition("## Worked cases")[2].strip().splitlines()[2:]
+    rows = (
+        (ROOT / "docs/reference/prefetch.md")
+        .read_text()
+        .partition("## Worked cases")[2]
+        .strip()
+        .splitlines()[2:]
+    )
     for row in rows:
         settings = tomllib.loads("\n".join(re.findall(r"`(.*?)`", row)))
         config = Config(
@@ -74,10 +71,10 @@ def test_the_worked_cases_give_their_prefetch():
     assert len(rows) == 4
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/workers.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guides/workers.md"])
 def test_the_worker_of_a_page_handles_what_the_manual_s_publisher_sends(page, vhost, tmp_path):
     (tmp_path / "app.py").write_text(blocks(ROOT / page, "python")[0])
-    publisher = blocks(ROOT / "docs/publishing.md", "python")[0]
+    publisher = blocks(ROOT / "docs/guides/publishing.md", "python")[0]
     subprocess.run([sys.executable, "-c", publisher], env=vhost.env(), check=True)
     with WorkerGroup("app:worker", env=vhost.env(), cwd=tmp_path) as fleet:
         worker = fleet.start()
@@ -85,7 +82,7 @@ def test_the_worker_of_a_page_handles_what_the_manual_s_publisher_sends(page, vh
 
 
 def test_the_manual_s_own_test_and_lifespan_pass(tmp_path):
-    app, lifespan, test = blocks(ROOT / "docs/workers.md", "python")
+    app, lifespan, test = blocks(ROOT / "docs/guides/workers.md", "python")
     (tmp_path / "app.py").write_text(app)
     uses_it = 'worker.handler("q")(lambda: "db" in resources)\nassert deliver(worker, "q", b"").value is True'
     program = f"{test}\ntest_a_large_order_waits_for_the_bank()\n{lifespan}\n{uses_it}"

@@ -102,7 +102,7 @@ async def test_a_stop_under_a_delivery_limit_of_none_dead_letters_nothing(vhost,
 
 
 def documented_permissions():
-    page = (Path(__file__).parents[2] / "docs/brokers.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/brokers.md").read_text()
     patterns = re.findall(r"'(\^.*)'", page.partition("set_permissions")[2])[:3]
     return dict(zip(("configure", "write", "read"), patterns, strict=True))
 

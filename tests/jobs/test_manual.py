@@ -25,7 +25,7 @@ EXAMPLE = ROOT / "examples" / "jobs"
 
 
 def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "jobs.md").read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/guides/jobs.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture

@@ -112,7 +112,7 @@ def schemas():
     if not (folder / "keda.sh_scaledobjects.yaml").exists():
         advice = (
             f"No upstream schemas in {folder}. Fetch the files listed under 'What was tested' in "
-            "docs/deployment.md, and name their folder in HEADRACE_TEST_SCHEMAS."
+            "docs/guides/production.md, and name their folder in HEADRACE_TEST_SCHEMAS."
         )
         (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
     return folder

@@ -55,7 +55,7 @@ class Prometheus:
 
 def detailed_params():
     """The families that the manual says to ask for."""
-    families = re.search(r"family: \[(.*)\]", (ROOT / "docs/observability.md").read_text())[1]
+    families = re.search(r"family: \[(.*)\]", (ROOT / "docs/reference/monitoring.md").read_text())[1]
     return {"family": families.split(", ")}
 
 

@@ -249,4 +249,7 @@ def test_a_value_of_any_shape_gives_findings_and_no_crash(place, value):
 def test_every_rule_is_in_the_manual():
     source = "".join(path.read_text() for path in ROOT.glob("headrace/manifests/check/*.py"))
     rules = set(re.findall(r',\s+"([a-z]+(?:-[a-z]+)+)",', source))
-    assert set(re.findall(r"^\| `([a-z-]+)`", (ROOT / "docs/check.md").read_text(), re.MULTILINE)) == rules
+    assert (
+        set(re.findall(r"^\| `([a-z-]+)`", (ROOT / "docs/reference/check.md").read_text(), re.MULTILINE))
+        == rules
+    )

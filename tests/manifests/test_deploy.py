@@ -95,7 +95,9 @@ def test_compose_validates_mounts_files_that_exist_and_agrees_with_the_config():
 
 def test_the_manuals_commands_work_in_order_in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("deployment.md", "observability.md"))
+    pages = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("guides/production.md", "reference/monitoring.md")
+    )
     for command in re.findall(r"^ *\$ headrace (.+)", pages, re.MULTILINE):
         result = run(*command.split())
         assert result.exit_code == 0, result.output

@@ -204,7 +204,7 @@ def test_queries_on_keda_and_kubernetes_use_documented_names():
 
 
 def test_the_manual_has_every_metric_and_a_runbook_entry_for_every_alert():
-    manual = (ROOT / "docs/observability.md").read_text()
+    manual = (ROOT / "docs/reference/monitoring.md").read_text()
     source = "".join(path.read_text() for path in ROOT.glob("headrace/**/*.py"))
     alerts = set(re.findall(r'Alert\(\s+"(\w+)"', source))
     assert set(re.findall(r"^### (Headrace\w+)", manual, re.MULTILINE)) == alerts

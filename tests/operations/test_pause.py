@@ -137,7 +137,7 @@ async def test_pausing_more_often_than_the_delivery_limit_costs_no_message(vhost
 
 @pytest.mark.slow
 async def test_a_timed_pause_ends_by_itself_under_the_documented_permissions_and_a_policy(vhost, make_user):
-    page = (Path(__file__).parents[2] / "docs/brokers.md").read_text().replace("orders", "q")
+    page = (Path(__file__).parents[2] / "docs/guides/brokers.md").read_text().replace("orders", "q")
     configure, write, read = re.findall(r"^    '(.+)'", page, re.MULTILINE)[:3]
     config = make_user(configure=configure, write=write, read=read).config(broker={"management_url": None})
     vhost.policy(".*", {"delivery-limit": 1})

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from headrace.cli.main import headrace as cli
 from headrace.scenarios import built_in_names
 
-PAGE = (Path(__file__).parents[2] / "docs/planner.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/planning.md").read_text()
 
 
 @pytest.fixture(autouse=True)

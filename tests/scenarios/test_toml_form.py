@@ -81,7 +81,7 @@ def test_a_misspelt_name_gets_a_suggestion():
 
 
 def test_the_docs_examples_load(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/scenarios.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/scenarios.md").read_text()
     totals = []
     for kind, text in re.findall(r"```(toml|csv)\n(.*?)```", page, re.S):
         (tmp_path / f"example.{kind}").write_text(text)

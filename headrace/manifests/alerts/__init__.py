@@ -1,4 +1,4 @@
-"""Prometheus alerts, with thresholds from the config. docs/observability.md has the runbook."""
+"""Prometheus alerts, with thresholds from the config. docs/reference/monitoring.md has the runbook."""
 
 from typing import Any
 
