@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # What talks to the broker most directly, and so runs on the older RabbitMQ too.
 CORE := tests/amqp tests/consumer tests/faults tests/operations tests/publisher
 
-.PHONY: demo test test-all lint reference bench clean
+.PHONY: demo test test-all lint docs reference bench clean
 
 demo: $(VENV)/.local  ## Replay a burst into a real broker and account for every message
 	@$(BIN)/headrace demo
@@ -16,6 +16,9 @@ test: $(VENV)/.dev  ## The core tests, against a real broker
 test-all: test  ## The slow tests too, then the core again on RabbitMQ 3.13
 	$(BIN)/pytest -q -n 3 -m slow
 	HEADRACE_TEST_RABBITMQ=3.13.7 $(BIN)/pytest -q -n 3 -m "not slow" $(CORE)
+
+docs: $(VENV)/.docs  ## Build the manual into site/; a broken link fails it
+	$(BIN)/zensical build --strict --clean
 
 reference: $(VENV)/.dev  ## Write the generated pages, and pin new public names
 	$(BIN)/python -m scripts.reference
@@ -31,7 +34,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf $(VENV) .venv-bench .pytest_cache .mypy_cache .ruff_cache .import_linter_cache .hypothesis dist
+	rm -rf $(VENV) .venv-bench .pytest_cache .mypy_cache .ruff_cache .import_linter_cache .hypothesis .cache dist site
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: make PYTHON=python3.13")'
@@ -44,6 +47,10 @@ $(VENV)/.local: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[console,local,otel,postgres,redis,reload,report,dev]"
 	@touch $@ $(VENV)/.local
+
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[docs]"
+	@touch $@
 
 .venv-bench/.peers: pyproject.toml benchmarks/consumers/requirements.txt
 	$(PYTHON) -m venv .venv-bench

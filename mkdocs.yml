@@ -1,0 +1,68 @@
+# `make docs` builds the manual into site/ with Zensical.
+site_name: Headrace
+site_description: RabbitMQ consumers that autoscale on Kubernetes
+strict: true
+exclude_docs: "*.py"
+
+theme:
+  font: false  # web fonts would be loaded from another site
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - navigation.tabs
+    - search.highlight
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+# Only what GitHub renders too, so that the pages read the same in both places.
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+
+nav:
+  - Home: index.md
+  - Guides:
+      - Write workers:
+          - guides/workers.md
+          - guides/dependencies.md
+          - guides/publishing.md
+          - guides/batches.md
+          - guides/order.md
+          - guides/patterns.md
+          - guides/jobs.md
+          - guides/bus.md
+      - Use your framework:
+          - guides/celery.md
+          - guides/tracing.md
+      - Plan for load:
+          - guides/replay.md
+          - guides/planning.md
+          - guides/scaling.md
+      - Run in production:
+          - guides/production.md
+          - guides/brokers.md
+          - guides/on-call.md
+          - guides/console.md
+  - Reference:
+      - Interfaces:
+          - reference/glossary.md
+          - reference/configuration.md
+          - reference/commands.md
+      - Behaviour:
+          - reference/guarantees.md
+          - reference/prefetch.md
+          - reference/scenarios.md
+          - reference/scaler.md
+          - reference/check.md
+          - reference/monitoring.md
+      - The project:
+          - performance.md
+          - architecture.md
