@@ -9,31 +9,42 @@ import click
 from headrace.cli.exits import report
 from headrace.core.errors import HeadraceError, did_you_mean
 
-COMMANDS = {
-    "init": "Write a starter worker, config and test.",
-    "demo": "Replay a burst into a local broker and account for every message.",
-    "broker": "Run a throwaway RabbitMQ on this machine.",
-    "run": "Run a worker.",
-    "scaler": "Tell the autoscaler how many pods the measured work needs.",
-    "replay": "Publish a burst on schedule.",
-    "prefetch": "Compute a prefetch and show the working.",
-    "explain": "Show every derived number and its reason.",
-    "simulate": "Predict what a burst does to a queue.",
-    "plan": "Find the cheapest scaling settings that meet max_wait.",
-    "rehearse": "Run a burst for real, beside its prediction.",
-    "k8s": "Write Kubernetes manifests.",
-    "dashboards": "Write Grafana dashboards and Prometheus alerts.",
-    "check": "Find autoscaling traps in any manifests.",
-    "declare": "Declare every queue and binding, and exit.",
-    "doctor": "Check a live broker against the config.",
-    "status": "Count each queue's messages and consumers.",
-    "pause": "Stop a queue's whole fleet from starting messages.",
-    "resume": "End a queue's pause.",
-    "dlq": "Group, show, redrive, purge or export dead letters.",
-    "console": "Serve a web page for queues, workers, dead letters and jobs.",
-    "bus": "Check, compare and run event rules.",
-    "jobs": "Enqueue, relay and inspect PostgreSQL jobs.",
+_TASKS = {
+    "Get started": {
+        "init": "Write a starter worker, config and test.",
+        "demo": "Watch workers follow a burst, and account for every message.",
+        "broker": "Run a throwaway RabbitMQ on this machine.",
+    },
+    "Run your code": {
+        "run": "Run a worker.",
+        "jobs": "Enqueue, relay and inspect PostgreSQL jobs.",
+        "bus": "Check, compare and run event rules.",
+        "declare": "Declare every queue and binding, and exit.",
+    },
+    "Size and plan for load": {
+        "explain": "Show every derived number and its reason.",
+        "prefetch": "Compute a prefetch and show the working.",
+        "simulate": "Predict what a burst does to a queue.",
+        "plan": "Find the cheapest scaling settings that meet max_wait.",
+        "rehearse": "Run a burst for real, beside its prediction.",
+        "replay": "Publish a burst on schedule.",
+    },
+    "Deploy to Kubernetes": {
+        "k8s": "Write Kubernetes manifests.",
+        "check": "Find autoscaling traps in any manifests.",
+        "scaler": "Tell the autoscaler how many pods the measured work needs.",
+        "dashboards": "Write Grafana dashboards and Prometheus alerts.",
+    },
+    "Operate a running fleet": {
+        "status": "Count each queue's messages and consumers.",
+        "doctor": "Check a live broker against the config.",
+        "dlq": "Group, show, redrive, purge or export dead letters.",
+        "pause": "Stop a queue's whole fleet from starting messages.",
+        "resume": "End a queue's pause.",
+        "console": "Serve a web page for queues, workers, dead letters and jobs.",
+    },
 }
+COMMANDS = [name for commands in _TASKS.values() for name in commands]
 
 
 def _load(name: str) -> click.Command | None:  # noqa: C901
@@ -96,8 +107,10 @@ class _LazyGroup(click.Group):
         return _load(cmd_name) or ctx.fail(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}")
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+        width = max(map(len, COMMANDS))
+        for task, commands in _TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in commands.items()])
 
 
 @click.group(
