@@ -3,7 +3,6 @@
 import asyncio
 import math
 import time
-import zlib
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
@@ -18,7 +17,6 @@ T = TypeVar("T")
 
 CALL_TIMEOUT = 30.0
 CLOSE_TIMEOUT = 2.0
-LONGEST_EXCHANGE = 127  # pamqp refuses a longer name, although the broker would take it
 
 
 async def answer(call: Coroutine[Any, Any, T], closed: asyncio.Future[Closed], timeout: float) -> T:
@@ -40,12 +38,6 @@ async def answer(call: Coroutine[Any, Any, T], closed: asyncio.Future[Closed], t
 
 async def _result_of(task: asyncio.Task[T]) -> T:
     return await asyncio.shield(task)
-
-
-def exchange_stem(queue: str, longest_suffix: str) -> str:
-    """The start of an exchange's name. A queue's that leaves no room for the suffix is cut, and hashed."""
-    room = LONGEST_EXCHANGE - len(longest_suffix)
-    return queue if len(queue) <= room else f"{queue[: room - 9]}.{zlib.crc32(queue.encode()):08x}"
 
 
 def describe(error: BaseException | None) -> str:

@@ -15,13 +15,14 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from headrace.amqp import frames
-from headrace.amqp.channel import Channel, exchange_stem
+from headrace.amqp.channel import Channel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, Closed
 from headrace.amqp.link import Link
 from headrace.amqp.properties import Properties
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.amqp.sender import Sender
 from headrace.amqp.turns import take_turn
+from headrace.config.topology import exchange_stem
 from headrace.core.errors import BrokerError
 from headrace.core.pauses import LONGEST_POLL_SECONDS, POLL_SECONDS, Pause
 from headrace.core.timing import Throttle

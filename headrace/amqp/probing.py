@@ -6,9 +6,10 @@ shows whether it is granted, also where permissions come from LDAP or a token.
 
 from collections.abc import Awaitable, Callable, Iterable
 
-from headrace.amqp.channel import LONGEST_EXCHANGE, Channel
+from headrace.amqp.channel import Channel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, Closed
 from headrace.amqp.link import Link
+from headrace.config.fields import LONGEST_EXCHANGE
 from headrace.config.permissions import DEFAULT_EXCHANGE, Need
 
 _UNUSED_KEY = "headrace.permission-check"

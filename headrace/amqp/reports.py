@@ -13,13 +13,14 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from headrace.amqp import frames
-from headrace.amqp.channel import Channel, exchange_stem
+from headrace.amqp.channel import Channel
 from headrace.amqp.confirming import ConfirmingChannel
 from headrace.amqp.errors import ACCESS_REFUSED, NOT_FOUND, Closed
 from headrace.amqp.link import Link
 from headrace.amqp.properties import Properties
 from headrace.amqp.receiving import RawMessage, ReceivingChannel
 from headrace.amqp.table import short_string
+from headrace.config.topology import exchange_stem
 from headrace.core.errors import PublishError, PublishReturned
 from headrace.telemetry.reports import FRESH_SECONDS, ReportsRefused
 

@@ -20,6 +20,7 @@ from headrace.core.errors import ConfigError
 from headrace.core.text import read_text
 
 MAX_QUEUE_NAME = 200  # leaves room for the suffixes of its companions in AMQP's 255 bytes
+LONGEST_EXCHANGE = 127  # pamqp refuses a longer name, although the broker would take it
 _MAX_SECRET_BYTES = 65_536
 
 
@@ -31,6 +32,15 @@ def check_name(name: str) -> str:
             "spaces or any of _ . : @ # , / + -"
         )
     return name
+
+
+def check_exchange_name(name: str) -> str:
+    """`name` if it can name an exchange that is declared, bound or looked for."""
+    if len(name) > LONGEST_EXCHANGE:
+        raise ConfigError(
+            f"{name!r:.80} has {len(name)} characters, and an exchange's name can have {LONGEST_EXCHANGE}."
+        )
+    return check_name(name)
 
 
 def check_queue_name(name: str) -> str:
@@ -71,6 +81,7 @@ Rate = Annotated[float, BeforeValidator(units.parse_rate), AfterValidator(_posit
 Whole = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_not_a_switch)]
 Count = Annotated[Whole, AfterValidator(_positive)]
 Name = Annotated[str, AfterValidator(check_name)]
+ExchangeName = Annotated[str, AfterValidator(check_exchange_name)]
 QueueName = Annotated[str, AfterValidator(check_queue_name)]
 Listed = BeforeValidator(_listed)
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

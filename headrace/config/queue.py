@@ -9,8 +9,8 @@ from headrace.config.fields import (
     AnyCase,
     Count,
     Duration,
+    ExchangeName,
     Listed,
-    Name,
     PositiveDuration,
     Rate,
     Section,
@@ -35,7 +35,7 @@ _BROKER_ONLY = {
 
 
 class Binding(Section):
-    exchange: Name
+    exchange: ExchangeName
     """An exchange that already exists."""
     routing_key: Annotated[str, Field(max_length=255)] = ""
     """The binding's key or pattern."""

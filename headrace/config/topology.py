@@ -4,9 +4,10 @@ A queue's arguments can never change once it exists, so every name and argument 
 """
 
 import math
+import zlib
 from dataclasses import dataclass
 
-from headrace.config.fields import is_companion
+from headrace.config.fields import LONGEST_EXCHANGE, is_companion
 from headrace.config.queue import QueueConfig
 from headrace.core.errors import ConfigError
 from headrace.core.units import format_duration
@@ -38,12 +39,18 @@ def partition_queue(queue: str, number: int) -> str:
     return f"{queue}.{number}"
 
 
+def exchange_stem(queue: str, longest_suffix: str) -> str:
+    """The start of an exchange's name. A queue's that leaves no room for the suffix is cut, and hashed."""
+    room = LONGEST_EXCHANGE - len(longest_suffix)
+    return queue if len(queue) <= room else f"{queue[: room - 9]}.{zlib.crc32(queue.encode()):08x}"
+
+
 def members_exchange(queue: str) -> str:
-    return f"{queue}.members"
+    return f"{exchange_stem(queue, '.members')}.members"
 
 
 def dead_exchange(queue: str) -> str:
-    return f"{queue}.dlx"
+    return f"{exchange_stem(queue, '.dlx')}.dlx"
 
 
 def dead_queue(queue: str) -> str:

@@ -11,7 +11,7 @@ from headrace.amqp.properties import Properties
 from headrace.amqp.receiving import RawMessage
 from headrace.config import Config
 from headrace.config.bus import MAX_TYPE_BYTES, is_event_type
-from headrace.config.fields import check_name
+from headrace.config.fields import check_exchange_name, check_name
 from headrace.config.topology import partition_queue
 from headrace.core import headers as names
 from headrace.core.bodies import encode_body
@@ -181,7 +181,10 @@ def _set_times(outgoing: Outgoing, delay: Duration | None, expires: Duration | N
     if delay is not None and (wait := seconds("delay", delay)):
         if wait > delays.MAX_DELAY:
             raise ConfigError(f"delay is at most 30 days, not {delay!r}. A job can wait longer.")
-        check_name(outgoing.exchange or outgoing.routing_key)
+        if outgoing.exchange:
+            check_exchange_name(outgoing.exchange)
+        else:
+            check_name(outgoing.routing_key)
         outgoing.delay = wait
         outgoing.add_headers({names.ENQUEUED_AT: now + round(wait * 1000)})
     if expires is not None:
