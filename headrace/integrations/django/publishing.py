@@ -11,6 +11,9 @@ from headrace.publisher.outgoing import Headers, Options, to_queue
 
 log = logging.getLogger("headrace")
 
+# A publish can take twice this. gunicorn kills a view after 30 s, and the failure would then go unlogged.
+_TIMEOUT_SECONDS = 10
+
 
 def publish_on_commit(
     queue: str,
@@ -50,4 +53,4 @@ def publish_on_commit(
 def _shared(_settings: str) -> tuple[Config, SyncPublisher]:
     """They are made again when the settings change, as they do under `override_settings`."""
     config = Config.load()
-    return config, SyncPublisher(config)
+    return config, SyncPublisher(config, timeout=_TIMEOUT_SECONDS)
