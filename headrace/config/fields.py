@@ -52,7 +52,7 @@ def check_queue_name(name: str) -> str:
 
 def is_companion(name: str) -> bool:
     """Whether `name` has the form of a dead, suspect or delay queue's."""
-    return bool(re.fullmatch(r".+\.(dead|suspect|retry\.\d+(ms|s|m|h|d))", name))
+    return bool(re.fullmatch(r".+\.(dead|suspect|retry\.\d+(ms|s|m|h|d)(_high)?)", name))
 
 
 def _positive(value: float) -> float:

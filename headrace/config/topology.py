@@ -65,6 +65,11 @@ def delay_queue(queue: str, delay: float) -> str:
     return f"{queue}.retry.{format_duration(delay)}"
 
 
+def high_priority_twin(delay_queue: str) -> str:
+    """The underscore keeps it within the policy patterns that were written for `NAME.retry.10s`."""
+    return f"{delay_queue}_high"
+
+
 def delay_queues(queue: str, settings: QueueConfig) -> dict[str, float]:
     """The delay queues that these settings use, with their delays. Ordered queues retry in place."""
     delays = () if settings.is_ordered else sorted(settings.retry_delays)

@@ -6,15 +6,17 @@ A copy that was sent is never sent again for want of an answer: in an alarm, all
 import asyncio
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 from headrace.amqp.confirming import HeadersTooLarge
 from headrace.amqp.declare import declare
+from headrace.amqp.delays import lane_for
 from headrace.amqp.link import Link
 from headrace.amqp.moving import move
 from headrace.amqp.receiving import RawMessage
 from headrace.amqp.sender import Sender
-from headrace.config.topology import Topology
+from headrace.config.topology import Topology, delay_queue, high_priority_twin
 from headrace.core.errors import BrokerError, PublishError
 from headrace.core.tasks import abandonable
 from headrace.core.timing import Backoff, Throttle
@@ -24,6 +26,7 @@ log = logging.getLogger("headrace")
 
 _LATE_SECONDS = 3.0  # less than the shortest drain
 _REPAIR_SECONDS = 5.0
+_REFUSED_SECONDS = 60.0
 
 
 class CopyRefused(Exception):
@@ -42,6 +45,32 @@ class Copier:
         self._late: set[asyncio.Task[bool]] = set()
         self._repairing = asyncio.Lock()
         self._repairs = Throttle(_REPAIR_SECONDS)
+        self._twins_refused_until = 0.0
+
+    async def delay_queue_for(self, delay: float, priority: int | None) -> str:
+        """Where a retry waits. One of high priority has a queue of its own, which the first declares.
+
+        RabbitMQ 4.2 would put it ahead of the older retries, and only the message at the head can expire.
+        """
+        usual = delay_queue(self._queue, delay)
+        if lane_for(priority) == "normal":
+            return usual
+        twin = high_priority_twin(usual)
+        async with self._repairing:
+            declared = dict(self._topology.queues)
+            if twin in declared:
+                return twin
+            if time.monotonic() < self._twins_refused_until:
+                return usual
+            added = ((twin, declared[usual]),)
+            try:
+                await declare(self._link, Topology(queues=added))
+            except BrokerError as error:
+                self._twins_refused_until = time.monotonic() + _REFUSED_SECONDS
+                log.warning("%s: retries of high priority may make others late. %s", self._queue, error)
+                return usual
+            self._topology = replace(self._topology, queues=self._topology.queues + added)
+            return twin
 
     async def move(self, raw: RawMessage, route: bytes, properties: bytes, *, patience: float) -> bool:
         """True once the copy is stored and the original acked. False if the original's channel goes first.

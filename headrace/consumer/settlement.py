@@ -177,7 +177,8 @@ class Settlement:
             add = {names.ATTEMPT: outcome.attempt, names.ENQUEUED_AT: due} | _about(outcome.failure)
             if outcome.wait > outcome.delay:
                 add[names.NOT_BEFORE] = due
-            route = frames.route("", topology.delay_queue(self._queue, outcome.delay))
+            waits_in = await self._copier.delay_queue_for(outcome.delay, delivery.message.priority)
+            route = frames.route("", waits_in)
             copy = _copy(delivery, add, min(outcome.wait, outcome.delay))
             try:
                 return await self._copier.move(delivery.raw, route, copy, patience=outcome.wait)
