@@ -54,6 +54,7 @@ nav:
   - Reference:
       - Interfaces:
           - reference/glossary.md
+          - reference/python.md
           - reference/configuration.md
           - reference/commands.md
       - Behaviour:

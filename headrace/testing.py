@@ -43,7 +43,9 @@ class Published:
     message: Message = field(compare=False)
     """As a handler would get it, with its id, type, headers and routing key."""
     exchange: str = ""
+    """Empty for one that went straight to a queue."""
     delay: float = 0
+    """The seconds until it would reach its queue."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Result:
     """What a worker would do with the message."""
 
     outcome: Literal["ack", "retry", "dead_letter"]
+    """How the message would be settled."""
     value: object = None
     """What the handler returned."""
     reason: str | None = None
@@ -71,10 +74,15 @@ class _Options(TypedDict, total=False):
     record: bool
     """Whether all publishers are recorded, or none. Left out, all but those opened by `async with`."""
     type: str | None
+    """The message's type, which can choose its handler."""
     content_type: str | None
+    """The body's MIME type. Left out, it follows from the body."""
     content_encoding: str | None
+    """The body's compression or character set."""
     correlation_id: str | None
+    """The message's correlation id."""
     reply_to: str | None
+    """The queue that a reply would go to."""
 
 
 class _Prefix(str):
@@ -98,7 +106,7 @@ async def deliver_async(
     config: Config | None = None,
     **options: Unpack[_Options],
 ) -> Result:
-    """Run the queue's handler once, inside the worker's lifespan. `config` defaults to `Config.load()`."""
+    """Like `deliver`, for a test that is async."""
     message = _message(routing_key or queue, body, attempt, id, headers, options)
     return (await _run(worker, queue, [message], config, options))[0]
 
@@ -115,7 +123,10 @@ def deliver(
     config: Config | None = None,
     **options: Unpack[_Options],
 ) -> Result:
-    """`deliver_async` for a test that is a plain function."""
+    """Run the queue's handler once on `body`, and say what a worker would do with the message.
+
+    The handler runs inside the worker's lifespan. `config` defaults to `Config.load()`.
+    """
     message = _message(routing_key or queue, body, attempt, id, headers, options)
     return _in_new_loop(_run(worker, queue, [message], config, options))[0]
 
@@ -130,7 +141,7 @@ async def deliver_batch_async(
     config: Config | None = None,
     **options: Unpack[_Options],
 ) -> list[Result]:
-    """Deliver a message for each body, in full batches, and give their results in the same order."""
+    """Like `deliver_batch`, for a test that is async."""
     messages = [_message(queue, body, attempt, _TEST, headers, options) for body in bodies]
     return await _run(worker, queue, messages, config, options)
 
@@ -145,7 +156,7 @@ def deliver_batch(
     config: Config | None = None,
     **options: Unpack[_Options],
 ) -> list[Result]:
-    """`deliver_batch_async` for a test that is a plain function."""
+    """Deliver a message for each body, in full batches, and give their results in the same order."""
     return _in_new_loop(
         deliver_batch_async(worker, queue, bodies, attempt=attempt, headers=headers, config=config, **options)
     )

@@ -1,4 +1,4 @@
-"""Writes the config and command pages from the code."""
+"""Writes the config, command and Python pages from the code."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from headrace.config.problems import models_in
 from headrace.core.units import format_size
+from scripts.python_api import python_api
 from scripts.walk import commands, tables
 
 DOCS = Path(__file__).parents[1] / "docs/reference"
@@ -21,6 +22,7 @@ def pages() -> dict[Path, str]:
         DOCS / "commands.md": "".join(
             f"\n## {c.command_path}\n\n```text\n{c.get_help()}\n```\n" for c in commands()
         ),
+        DOCS / "python.md": python_api(),
     }
     return {path: path.read_text().partition(_MARK)[0] + _MARK + text for path, text in references.items()}
 

@@ -10,7 +10,7 @@ class HeadraceError(Exception):
 
 
 class ConfigError(HeadraceError, ValueError):
-    """A config, a file or an argument is wrong. Exit code 2."""
+    """A config, a file or an argument is wrong. A command that meets one exits with code 2."""
 
 
 class BrokerError(HeadraceError):

@@ -55,6 +55,7 @@ class Message:
 
     @property
     def body(self) -> bytes:
+        """The bytes as they were published."""
         return self._envelope.body
 
     def json(self) -> Any:
@@ -70,30 +71,37 @@ class Message:
 
     @property
     def id(self) -> str | None:
+        """The `message_id` property. Headrace's publishers always set one."""
         return self._envelope.field("message_id")
 
     @property
     def correlation_id(self) -> str | None:
+        """An id that ties this message to another, such as a reply to its request."""
         return self._envelope.field("correlation_id")
 
     @property
     def content_type(self) -> str | None:
+        """The body's MIME type, such as `application/json`."""
         return self._envelope.field("content_type")
 
     @property
     def content_encoding(self) -> str | None:
+        """The body's compression or character set, such as `gzip`."""
         return self._envelope.field("content_encoding")
 
     @property
     def type(self) -> str | None:
+        """The kind of message, such as `order.placed`."""
         return self._envelope.field("type")
 
     @property
     def reply_to(self) -> str | None:
+        """The queue on which the producer expects a reply."""
         return self._envelope.field("reply_to")
 
     @property
     def app_id(self) -> str | None:
+        """The name of the application that published it."""
         return self._envelope.field("app_id")
 
     @property
@@ -109,6 +117,7 @@ class Message:
 
     @property
     def priority(self) -> int | None:
+        """From 0 to 255, if the producer set one."""
         return self._number("priority")
 
     @property
@@ -133,6 +142,7 @@ class Message:
 
     @property
     def headers(self) -> Mapping[str, Any]:
+        """All the headers, read-only."""
         return MappingProxyType(_Headers(self._envelope))
 
     @property

@@ -1,4 +1,4 @@
-"""Jobs on PostgreSQL. A function takes your connection or session, and is awaited if that is async."""
+"""Jobs on PostgreSQL. Await a function if the connection or session that you give it is async."""
 
 from headrace.core.errors import needs_extra
 

@@ -44,29 +44,42 @@ class JobError(HeadraceError):
 
 @dataclass(frozen=True)
 class Job:
-    """One job at the moment that it was read.
-
-    `attempts` includes the one that is running. `result` is what the handler returned, and `progress` what
-    it last reported. `after` has the ids of its parents.
-    """
+    """One job at the moment that it was read."""
 
     id: str
+    """A UUID, as text."""
     queue: str
+    """The queue that runs it."""
     key: str | None
+    """The key that keeps a second such job from being added."""
     state: State
+    """A `delayed` job waits for `run_at`, and a `blocked` one for its parents."""
     attempts: int
+    """How often it has been started, including an attempt that is running."""
     last_error: str | None
+    """Why it last failed, or why it cannot start."""
     created_at: datetime
+    """When it was enqueued."""
     run_at: datetime
+    """The earliest time at which it may start."""
     started_at: datetime | None
+    """When it was started."""
     finished_at: datetime | None
+    """When it ended."""
     payload: Any
+    """The JSON value that the handler gets as the body."""
     result: Any
+    """What the handler returned."""
     progress: Any = None
+    """What the handler last gave to `report_progress`."""
     priority: int = 0
+    """A higher one starts first."""
     headers: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The headers that the handler's `Message` has."""
     after: tuple[str, ...] = ()
+    """The ids of its parents, the jobs that must complete first."""
     concurrency_key: str | None = None
+    """Only a limited number of the queue's jobs with this key run at once."""
 
 
 def read_job(row: Row) -> Job:

@@ -27,7 +27,10 @@ _SURVEY: Final = """SELECT current_setting('server_encoding') IN ('UTF8', 'SQL_A
 
 
 def migrate(connection: Connection[Any]) -> list[int]:
-    """Bring the tables up to date in one transaction, and return the versions that were applied."""
+    """Bring the tables up to date in one transaction, and return the versions that were applied.
+
+    It takes only a synchronous psycopg connection.
+    """
     if not isinstance(connection, Connection):
         raise ConfigError("migrate() takes a plain psycopg connection, not an async one or an ORM's.")
     outermost = connection.info.transaction_status == TransactionStatus.IDLE

@@ -15,15 +15,22 @@ _MOST_PER_SLOT = 10  # a worker that is short of CPU measures a longer round tri
 
 @dataclass(frozen=True)
 class Prefetch:
-    """The answer. `limited_by` names the limit that binds."""
+    """The answer of `calculate`."""
 
     prefetch: int
+    """How many unacked messages a consumer should hold."""
     concurrency: int
+    """How many handlers it should run at once."""
     memory_cap: int
+    """How many messages fit in the memory budget."""
     limited_by: str
+    """The limit that decided the prefetch, such as `memory` or `setting`."""
     memory_budget: int
+    """The bytes that held messages may take."""
     working: tuple[str, ...]
+    """The calculation, as one sentence for each step."""
     warnings: tuple[str, ...]
+    """What the inputs ask for that is risky or cannot be had."""
 
 
 def memory_budget(memory: int) -> int:

@@ -33,14 +33,18 @@ class EventOptions(TypedDict, total=False):
     expires: Duration | None
     """No attempt starts later than this after the publish."""
     priority: int | None
+    """From 0 to 255. What it does depends on the version of RabbitMQ."""
     content_type: str | None
+    """The body's MIME type. Left out, it follows from the body."""
     correlation_id: str | None
+    """An id that ties this message to another."""
 
 
 class Options(EventOptions, total=False):
     """The keywords of every other way to publish."""
 
     type: str | None
+    """The kind of message, such as `order.placed`, which can choose its handler."""
     key: Key | None
     """On a queue with partitions, messages with one key are handled in the order of their publishing."""
 

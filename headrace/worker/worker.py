@@ -33,8 +33,9 @@ class CeleryApp(Protocol):
 
 
 class Worker:
-    """`lifespan` opens what the handlers use before the first message, and closes it after the last.
+    """The handlers of one application. Register them with its decorators, and start it with `headrace run`.
 
+    `lifespan` opens what the handlers use before the first message, and closes it after the last.
     It is an async generator function or returns an async context manager, and may take the worker.
     """
 

@@ -1,8 +1,11 @@
+import re
+
 from scripts.reference import pages
 from scripts.surface import PINNED, surface
+from tests.support.pages import DOCS
 
 
-def test_the_config_and_command_pages_match_the_code():
+def test_the_generated_pages_match_the_code():
     stale = [path.name for path, text in pages().items() if path.read_text() != text]
     assert not stale, "run `make reference`"
 
@@ -15,3 +18,22 @@ def test_everything_public_is_pinned():
     assert surface() - set(PINNED.read_text().splitlines()) == set(), (
         "it is for ever: if so, `make reference`"
     )
+
+
+def test_the_python_page_has_every_public_name():
+    page = (DOCS / "reference/python.md").read_text()
+    sections = {text.split("`")[0]: text for text in page.split("\n### `")[1:]}
+    pinned = r"^python headrace[a-z_.]*?\.(?:([A-Z]\w*)\.([a-z]\w*)|(\w+))(?: async)?$"
+    names = re.findall(pinned, PINNED.read_text(), re.MULTILINE)
+    assert {("Message", "attempt", ""), ("", "", "enqueue")} <= set(names)
+    for owner, member, name in names:
+        assert name in sections if name else re.search(rf"[`.]{member}`", sections[owner]), (
+            owner,
+            member,
+            name,
+        )
+
+
+def test_the_python_page_explains_each_name():
+    page = (DOCS / "reference/python.md").read_text()
+    assert not re.findall(r"^#+ (.*)\n\n(?:```[^`]*```\n\n)?\n", page, re.MULTILINE), "these lack a docstring"
