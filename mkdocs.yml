@@ -45,6 +45,7 @@ nav:
       - Plan for load:
           - guides/replay.md
           - guides/planning.md
+          - guides/traffic.md
           - guides/scaling.md
       - Run in production:
           - guides/production.md
@@ -62,6 +63,7 @@ nav:
           - reference/prefetch.md
           - reference/scenarios.md
           - reference/scaler.md
+          - reference/manifests.md
           - reference/check.md
           - reference/monitoring.md
       - The project:

@@ -111,8 +111,8 @@ def schemas():
     folder = Path(os.environ.get("HEADRACE_TEST_SCHEMAS") or ROOT.parent / "shared" / "schemas")
     if not (folder / "keda.sh_scaledobjects.yaml").exists():
         advice = (
-            f"No upstream schemas in {folder}. Fetch the files listed under 'What was tested' in "
-            "docs/guides/production.md, and name their folder in HEADRACE_TEST_SCHEMAS."
+            f"No upstream schemas in {folder}. Fetch the files listed under 'Upstream schemas' in "
+            "docs/reference/manifests.md, and name their folder in HEADRACE_TEST_SCHEMAS."
         )
         (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
     return folder

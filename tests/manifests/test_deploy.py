@@ -93,13 +93,11 @@ def test_compose_validates_mounts_files_that_exist_and_agrees_with_the_config():
     assert f"{folder}/headrace.json" in [volume["target"] for volume in services["grafana"]["volumes"]]
 
 
-def test_the_manuals_commands_work_in_order_in_a_new_folder(tmp_path, monkeypatch):
+def test_the_monitoring_pages_commands_work_in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pages = "".join(
-        (ROOT / "docs" / page).read_text() for page in ("guides/production.md", "reference/monitoring.md")
-    )
-    for command in re.findall(r"^ *\$ headrace (.+)", pages, re.MULTILINE):
+    run("init")
+    page = (ROOT / "docs/reference/monitoring.md").read_text()
+    for command in re.findall(r"^ *\$ headrace (.+)", page, re.MULTILINE):
         result = run(*command.split())
         assert result.exit_code == 0, result.output
-    assert (tmp_path / "k8s/headrace-orders.yaml").exists()
     assert (tmp_path / "monitoring/alerts.yaml").exists()

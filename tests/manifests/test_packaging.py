@@ -117,7 +117,7 @@ def test_the_scalers_url_follows_an_overlays_name_and_namespace(tmp_path, flags,
 def test_the_manuals_replacement_keeps_the_brokers_name_under_a_prefix(tmp_path):
     generate(tmp_path, "[queues.orders]", "--rabbitmq")
     snippet = re.search(
-        r"(?s)```yaml\n(replacements:.*?)```", (ROOT / "docs/guides/production.md").read_text()
+        r"(?s)```yaml\n(replacements:.*?)```", (ROOT / "docs/reference/manifests.md").read_text()
     )[1]
     (tmp_path / "eu").mkdir()
     (tmp_path / "eu/kustomization.yaml").write_text(f"namePrefix: eu-\nresources: [../out]\n{snippet}")

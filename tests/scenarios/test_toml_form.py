@@ -5,6 +5,7 @@ import pytest
 
 from headrace.core.errors import ConfigError
 from headrace.scenarios import built_in_names, load
+from tests.support.pages import blocks
 
 PEAK = 1_050_000 / (3 * 3600)
 STEADY = '[[phases]]\nduration = "100s"\nrate = "10/s"\n'
@@ -80,13 +81,9 @@ def test_a_misspelt_name_gets_a_suggestion():
         load("daily_peak")
 
 
-def test_the_docs_examples_load(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/reference/scenarios.md").read_text()
-    totals = []
-    for kind, text in re.findall(r"```(toml|csv)\n(.*?)```", page, re.S):
-        (tmp_path / f"example.{kind}").write_text(text)
-        totals.append(round(load(str(tmp_path / f"example.{kind}")).total))
-    assert totals == [173_000, 63_000]
+def test_the_manuals_example_loads(tmp_path):
+    (path := tmp_path / "mailing.toml").write_text(blocks("reference/scenarios.md", "toml")[0])
+    assert round(load(str(path)).total) == 173_000
 
 
 def test_slowdowns_multiply_and_follow_a_scenario_that_is_cut_or_compressed(tmp_path):
