@@ -11,6 +11,8 @@ from headrace.local.sources import throwaway_broker
 from tests.support.users import User
 from tests.support.vhost import VirtualHost
 
+pytest_plugins = ["tests.support.limits"]
+
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )

@@ -16,9 +16,9 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import async_until, until
 
 
-def test_the_broker_listens_on_loopback_only(broker):
-    if not isinstance(broker, LocalBroker):
-        pytest.skip("the container's ports are checked in test_sources.py")
+def test_the_broker_listens_on_loopback_only(broker, request):
+    if not isinstance(broker, LocalBroker):  # a container's ports are checked in test_sources.py
+        broker = request.getfixturevalue("own_broker")
     sockets = psutil.Process(broker.process.pid).net_connections("tcp")
     listening = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
     assert {address.ip for address in listening} == {"127.0.0.1"}

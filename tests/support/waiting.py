@@ -1,16 +1,27 @@
-"""Polling with a generous deadline. Each returns the condition's first true value."""
+"""Polling with a generous deadline. Each returns the condition's first true value.
+
+A wait that runs out shows the condition's source, and the values that it compares.
+"""
 
 import asyncio
 import inspect
 import time
+from contextlib import suppress
+
+from tests.support.explaining import Explanation
 
 _INTERVAL = 0.05
 
 
 def until(condition, timeout=60):
+    __tracebackhide__ = True
     deadline = time.monotonic() + timeout
     while not (value := condition()):
-        _check(deadline, condition, timeout)
+        if time.monotonic() > deadline:
+            explanation = Explanation(condition)
+            with suppress(Exception):
+                explanation.evaluate()
+            raise explanation.failure(timeout, value)
         time.sleep(_INTERVAL)
     assert not inspect.isawaitable(value), "an async condition needs async_until"
     return value
@@ -18,18 +29,18 @@ def until(condition, timeout=60):
 
 async def async_until(condition, timeout=60):
     """`condition` may be plain or async."""
-    deadline = time.monotonic() + timeout
-    while True:
-        value = condition()
-        if inspect.isawaitable(value):
-            value = await value
-        if value:
-            return value
-        _check(deadline, condition, timeout)
-        await asyncio.sleep(_INTERVAL)
-
-
-def _check(deadline, condition, timeout):
     __tracebackhide__ = True
-    if time.monotonic() > deadline:
-        raise AssertionError(f"{condition!r} was still false after {timeout} s")
+    deadline = time.monotonic() + timeout
+    while not (value := await _result(condition)):
+        if time.monotonic() > deadline:
+            explanation = Explanation(condition)
+            with suppress(Exception):
+                await _result(explanation.evaluate)
+            raise explanation.failure(timeout, value)
+        await asyncio.sleep(_INTERVAL)
+    return value
+
+
+async def _result(function):
+    value = function()
+    return await value if inspect.isawaitable(value) else value
