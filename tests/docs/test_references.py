@@ -26,12 +26,9 @@ def test_the_python_page_has_every_public_name():
     pinned = r"^python headrace[a-z_.]*?\.(?:([A-Z]\w*)\.([a-z]\w*)|(\w+))(?: async)?$"
     names = re.findall(pinned, PINNED.read_text(), re.MULTILINE)
     assert {("Message", "attempt", ""), ("", "", "enqueue")} <= set(names)
-    for owner, member, name in names:
-        assert name in sections if name else re.search(rf"[`.]{member}`", sections[owner]), (
-            owner,
-            member,
-            name,
-        )
+    assert {owner or name for owner, _, name in names} <= set(sections)
+    for owner, member, _ in names:
+        assert not owner or re.search(rf"[`.]{member}`|    {member}: ", sections[owner]), (owner, member)
 
 
 def test_the_python_page_explains_each_name():
