@@ -34,12 +34,15 @@ nav:
           - guides/workers.md
           - guides/dependencies.md
           - guides/publishing.md
+          - guides/testing.md
           - guides/batches.md
           - guides/order.md
           - guides/patterns.md
           - guides/jobs.md
           - guides/bus.md
       - Use your framework:
+          - guides/fastapi.md
+          - guides/django.md
           - guides/celery.md
           - guides/tracing.md
       - Plan for load:
@@ -60,6 +63,8 @@ nav:
           - reference/commands.md
       - Behaviour:
           - reference/guarantees.md
+          - reference/handlers.md
+          - reference/publishing.md
           - reference/prefetch.md
           - reference/scenarios.md
           - reference/scaler.md

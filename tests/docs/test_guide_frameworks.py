@@ -1,0 +1,117 @@
+"""The guides to FastAPI, Django, Sentry and OpenTelemetry, followed word for word."""
+
+import json
+import sys
+from contextlib import contextmanager
+
+import psycopg
+import pytest
+
+from headrace import SyncPublisher
+from headrace.local import http
+from headrace.local.ports import HOST, free_port, is_listening, release_port
+from headrace.local.process import Process
+from tests.support.postgres import Postgres
+from tests.support.reader import python, save_files, settled, worker_running
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def serving(command, folder, env):
+    """A web server on the port that this yields."""
+    port = free_port()
+    args = [sys.executable, *command.format(host=HOST, port=port).split()]
+    with Process(args, log=folder / "web.log", env=env, cwd=folder) as server:
+        server.wait_until(lambda: is_listening(port))
+        yield port
+    release_port(port)
+
+
+def test_a_fastapi_view_publishes_an_order_that_a_worker_confirms_or_stores(vhost, tmp_path):
+    save_files("guides/fastapi.md", tmp_path)
+    with serving("-m uvicorn web:app --host {host} --port {port}", tmp_path, vhost.env()) as port:
+
+        def order():
+            kind = {"Content-Type": "application/json"}
+            return http.request(port, "/orders", "POST", '{"item": "kettle"}', kind)[0]
+
+        assert order() == 503  # no queue yet
+        with worker_running("handlers:worker", tmp_path, vhost.env()) as worker:
+            assert order() == 202
+            settled(worker, ack=1)
+        assert "Confirmed the kettle" in worker.output()
+
+        with Postgres() as postgres, psycopg.connect(postgres.url(), autocommit=True) as db:
+            db.execute("CREATE TABLE orders (item text)")
+            env = vhost.env(DATABASE_URL=postgres.url().replace("://", "+asyncpg://"))
+            with worker_running("storing:worker", tmp_path, env) as worker:
+                assert order() == 202
+                settled(worker, ack=1)
+            assert db.execute("SELECT item FROM orders").fetchall() == [("kettle",)]
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A new Django project, with the guide's changes."""
+    python(tmp_path, "-m", "django", "startproject", "mysite", ".")
+    python(tmp_path, "manage.py", "startapp", "shop")
+    with (tmp_path / "mysite/settings.py").open("a") as settings:
+        settings.write('INSTALLED_APPS += ["shop"]\n')
+    save_files("guides/django.md", tmp_path)
+    python(tmp_path, "manage.py", "makemigrations")
+    return tmp_path
+
+
+def test_a_django_view_publishes_an_order_that_a_worker_confirms(vhost, project):
+    env = vhost.env(PYTHONUNBUFFERED="1")
+    python(project, "manage.py", "migrate")
+    run = [sys.executable, "manage.py", "headrace", "run", "shop.handlers:worker"]
+    with (
+        Process(run, log=project / "worker.log", env=env, cwd=project) as worker,
+        serving("manage.py runserver --noreload {host}:{port}", project, env) as port,
+    ):
+        worker.wait_until(lambda: vhost.queue("orders"))
+        form = {"Content-Type": "application/x-www-form-urlencoded"}
+        assert http.request(port, "/orders", "POST", "item=kettle", form) == (202, '{"id": 1}')
+        until(lambda: "Confirmed the kettle" in worker.output())
+        assert worker.stop() == 0 and "concurrency 4" in worker.output()
+
+
+def test_the_test_of_the_django_guide_passes_and_lets_its_database_be_dropped(project):
+    with Postgres() as postgres:
+        database = psycopg.conninfo.conninfo_to_dict(postgres.url())
+        keys = {"ENGINE": "django.db.backends.postgresql", "NAME": database.pop("dbname")}
+        with (project / "mysite/settings.py").open("a") as settings:
+            settings.write(f'DATABASES["default"] |= {keys | {"OPTIONS": database}}\n')
+        assert "Found 1 test" in python(project, "manage.py", "test")
+
+
+def test_sentry_gets_the_failure_with_its_user(tmp_path):
+    save_files("guides/tracing.md", tmp_path)
+    program = """if True:
+        import json, sentry_sdk
+        from errors import worker
+        from headrace.testing import deliver
+
+        class Printing(sentry_sdk.transport.Transport):
+            def capture_envelope(self, envelope):
+                if event := envelope.get_event():
+                    print(json.dumps(event))
+
+        sentry_sdk.get_client().transport = Printing()
+        deliver(worker, "orders", {"customer": 7})
+    """
+    event = json.loads(python(tmp_path, "-c", program))
+    assert (event["user"]["id"], event["tags"]["headrace.queue"]) == (7, "orders")
+    assert event["exception"]["values"][0]["value"] == "the card was declined"
+
+
+def test_the_traced_worker_prints_its_span(vhost, tmp_path):
+    save_files("guides/tracing.md", tmp_path)
+    with worker_running("traced:worker", tmp_path, vhost.env()) as worker:
+        with SyncPublisher(vhost.config()) as publisher:
+            publisher.publish("orders", {"id": 7})
+        settled(worker, ack=1)
+    assert '"name": "process orders"' in worker.output() and '"order.id": 7' in worker.output()

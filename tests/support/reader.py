@@ -1,0 +1,44 @@
+"""Follows a guide as its reader does, in an empty folder."""
+
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from headrace.local.workers import WorkerGroup
+from tests.support.pages import blocks
+from tests.support.waiting import until
+
+_FILE = re.compile(r"# (\S+\.(?:py|toml))(, continued)?\n")
+
+
+def save_files(page, folder):
+    """Save each block under the name in its first line. Every Python block must have one."""
+    for block in blocks(page, "python") + [each for each in blocks(page, "toml") if _FILE.match(each)]:
+        name, continued = _FILE.match(block).groups()
+        with (folder / name).open("a" if continued else "w") as file:
+            file.write(f"\n{block}")
+
+
+def python(folder, *args, env=None):
+    """What a Python program printed. It must succeed."""
+    command = [sys.executable, *args]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@contextmanager
+def worker_running(target, folder, env):
+    """`headrace run`, consuming inside the block and stopped cleanly after it."""
+    with WorkerGroup(target, env=env, cwd=folder) as fleet:
+        worker = fleet.start()
+        worker.wait_ready()
+        yield worker
+        assert worker.stop() == 0, worker.output()
+
+
+def settled(worker, **counts):
+    """Wait until the worker has given each outcome to that many messages."""
+    for outcome, count in counts.items():
+        until(lambda o=outcome, c=count: worker.metric("headrace_messages_total", outcome=o) == c)
