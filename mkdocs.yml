@@ -73,5 +73,6 @@ nav:
           - reference/check.md
           - reference/monitoring.md
       - The project:
+          - upgrading.md
           - performance.md
           - architecture.md
