@@ -29,6 +29,10 @@ _DEFAULTS = {
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|does not exist|pg_hba\.conf|(invalid .*|bad) value"
 )
+_GRANTS = (
+    "Grant SELECT, INSERT, UPDATE and DELETE on all tables in the schema headrace_jobs, "
+    "and USAGE on the schema."
+)
 _BY_INDEX: Final = """SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off;
     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off"""
 
@@ -73,10 +77,16 @@ class Database:
             pass
 
     async def query(self, statement: LiteralString, **parameters: object) -> list[Row]:
-        """Run one statement as a transaction of its own."""
+        """Run one statement as a transaction of its own, whatever the database's defaults are.
+
+        The rows come in binary, since psycopg reads a time as text only in the ISO `DateStyle`. A default
+        above READ COMMITTED can roll the statement back for another's sake, and it then runs again.
+        """
         async with self.connection() as connection:
-            cursor = await connection.execute(statement, parameters)
-            return await cursor.fetchall() if cursor.description else []
+            while True:
+                with suppress(psycopg.errors.SerializationFailure):
+                    cursor = await connection.execute(statement, parameters, binary=True)
+                    return await cursor.fetchall() if cursor.description else []
 
     async def by_index(self, statements: LiteralString, **parameters: object) -> list[Row]:
         """Run statements as one request and one transaction, and return the rows of the last.
@@ -114,6 +124,7 @@ class Database:
         connection = self._connection = await psycopg.AsyncConnection[Row].connect(
             self.conninfo, autocommit=True, prepare_threshold=None
         )
+        await connection.set_isolation_level(psycopg.IsolationLevel.READ_COMMITTED)  # of a `transaction()`
         try:
             with _deadline(connection, self._timeout):
                 require_current(await stored_version(connection))
@@ -177,8 +188,7 @@ def _explained() -> Iterator[None]:
         said = (error.diag.message_primary or str(error)).partition("\n")[0].rstrip(".")
         said = " ".join(said.removeprefix("connection failed: ").split())
         if isinstance(error, psycopg.errors.InsufficientPrivilege):
-            advice = "Grant SELECT, INSERT, UPDATE and DELETE on all tables in the schema headrace_jobs"
-            raise NotPermitted(f"PostgreSQL: {said}. {advice}.") from None
+            raise NotPermitted(f"PostgreSQL: {said}. {_GRANTS}") from None
         if error.sqlstate or not isinstance(error, psycopg.OperationalError | psycopg.ProgrammingError):
             raise DatabaseError(f"PostgreSQL: {said}.") from None
         kind = DatabaseRefused if _REFUSED.search(said) else DatabaseError

@@ -79,7 +79,8 @@ class Schedules:
         async with self._database.connection() as connection, connection.transaction():
             # A relay that freezes here must not keep the lock from the others.
             await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '10s'")
-            [(last, now)] = await (await connection.execute(_LOCK, which | {"looked": looked})).fetchall()
+            locked = await connection.execute(_LOCK, which | {"looked": looked}, binary=True)
+            [(last, now)] = await locked.fetchall()
             for tick in due_ticks(schedule, last, now):
                 key = f"schedule:{name}:{tick:%Y-%m-%dT%H:%M:%SZ}"
                 await enqueue(connection, schedule.queue, schedule.payload, run_at=tick, key=key)
