@@ -40,13 +40,26 @@ def migrate(connection: Connection[Any]) -> list[int]:
         connection.execute(f"SELECT pg_advisory_xact_lock({_LOCK})")
         missing = list(range(stored_version(connection) + 1, VERSION + 1))
         for version in missing:
-            if version > 1:
-                _lock_jobs(connection)
-            script = files(__package__).joinpath("migrations", f"{version:04}.sql").read_bytes()
-            connection.execute(script, prepare=False)
-            table = "additions" if version in _ADDITIONS else "migrations"
-            connection.execute(f"INSERT INTO headrace_jobs.{table} (version) VALUES ({version})")
+            try:
+                _apply(connection, version)
+            except errors.InsufficientPrivilege as error:
+                raise ConfigError(
+                    f"PostgreSQL: {error.diag.message_primary}. Nothing was changed. Migrate with a login "
+                    "that owns the schema headrace_jobs and its tables, or that may create the schema."
+                ) from None
     return missing
+
+
+def _apply(connection: Connection[Any], version: int) -> None:
+    script = files(__package__).joinpath("migrations", f"{version:04}.sql").read_bytes()
+    if version > 1:
+        _lock_jobs(connection)
+    elif connection.execute("SELECT FROM pg_namespace WHERE nspname = 'headrace_jobs'").rowcount:
+        # An administrator made it. Even IF NOT EXISTS takes the right to create schemas.
+        script = script.removeprefix(b"CREATE SCHEMA IF NOT EXISTS headrace_jobs;")
+    connection.execute(script, prepare=False)
+    table = "additions" if version in _ADDITIONS else "migrations"
+    connection.execute(f"INSERT INTO headrace_jobs.{table} (version) VALUES ({version})")
 
 
 def _lock_jobs(connection: Connection[Any]) -> None:

@@ -192,3 +192,14 @@ async def test_a_new_connection_reads_the_url_file_again(url, tmp_path):
         await database.close()
         file.write_text("")
         assert await database.query("SELECT 1") == [(1,)]
+
+
+def test_a_login_that_may_create_no_schema_migrates_the_one_that_it_was_given(postgres):
+    login = f"app_{uuid4().hex}"
+    with psycopg.connect(postgres.create(), autocommit=True) as db:
+        db.execute(f"CREATE ROLE {login}; SET ROLE {login}")
+        with pytest.raises(ConfigError, match=r"permission denied for database .* owns the schema"):
+            jobs.migrate(db)
+        db.execute(f"RESET ROLE; CREATE SCHEMA headrace_jobs AUTHORIZATION {login}; SET ROLE {login}")
+        assert jobs.migrate(db) == [1, 2]
+        assert jobs.get(db, jobs.enqueue(db, "q", {})).state == "waiting"
