@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from headrace.cli.jobs_reports import echo_job, echo_jobs
-from headrace.cli.options import DURATION, config_option, echo_json, json_option
+from headrace.cli.options import DURATION, config_option, echo_json, json_option, warn
 from headrace.config import Config
-from headrace.core.errors import needs_extra
+from headrace.core.errors import did_you_mean, needs_extra
 
 if TYPE_CHECKING:
     from psycopg import Connection
@@ -110,10 +110,13 @@ def enqueue(
     from headrace.cli.jobs_arguments import read_headers, read_payload, time_to_run
 
     options |= {"run_at": time_to_run(at, delay), "headers": read_headers(headers)}
-    body = read_payload(payload)
-    with _connected(config_path) as connection, connection.transaction():
+    body, config = read_payload(payload), Config.load(config_path)
+    with _connected(config) as connection, connection.transaction():
         job = jobs.get(connection, jobs.enqueue(connection, queue, body, **options))
     assert job
+    if config.queues and queue not in config.queues:
+        hint = did_you_mean(queue, config.queues)
+        warn(f"The config has no queue {queue!r}, so the job may never run.{hint}")
     if as_json:
         echo_job(job, as_json)
     else:
@@ -134,7 +137,7 @@ def show(id: str, config_path: Path | None, as_json: bool) -> None:
     from headrace.jobs import get
     from headrace.jobs.job import unknown
 
-    with _connected(config_path) as connection:
+    with _connected(Config.load(config_path)) as connection:
         if (job := get(connection, id)) is None:
             raise unknown(id)
     echo_job(job, as_json)
@@ -159,7 +162,7 @@ def list_jobs(config_path: Path | None, as_json: bool, **which: Any) -> None:
     """
     from headrace import jobs
 
-    with _connected(config_path) as connection:
+    with _connected(Config.load(config_path)) as connection:
         echo_jobs(jobs.list_jobs(connection, **which), as_json)
 
 
@@ -176,7 +179,7 @@ def retry(id: str, config_path: Path | None, as_json: bool) -> None:
     """
     from headrace import jobs
 
-    with _connected(config_path) as connection:
+    with _connected(Config.load(config_path)) as connection:
         echo_job(jobs.retry(connection, id), as_json)
 
 
@@ -194,14 +197,14 @@ def cancel(id: str, running: bool, config_path: Path | None, as_json: bool) -> N
     """
     from headrace import jobs
 
-    with _connected(config_path) as connection:
+    with _connected(Config.load(config_path)) as connection:
         echo_job(jobs.cancel(connection, id, running=running), as_json)
 
 
 @contextmanager
-def _connected(config_path: Path | None) -> Iterator["Connection[Any]"]:
+def _connected(config: Config) -> Iterator["Connection[Any]"]:
     from headrace.jobs import database, schema
 
-    with database.connect(Config.load(config_path).jobs) as connection:
+    with database.connect(config.jobs) as connection:
         schema.require_current(schema.stored_version(connection))
         yield connection

@@ -147,3 +147,16 @@ def test_without_the_extra_the_core_loads_a_jobs_config_and_the_command_names_th
     )
     assert (done.returncode, done.stdout) == (2, "s\n")
     assert "needs the 'postgres' extra" in done.stderr
+
+
+def test_a_job_for_a_queue_that_the_config_lacks_is_added_with_a_warning(url, db, tmp_path):
+    (config := tmp_path / "headrace.toml").write_text("[queues.orders]")
+
+    def enqueue(queue):
+        arguments = ["enqueue", queue, "{}", "--config", str(config)]
+        return CliRunner().invoke(command, arguments, env={"HEADRACE_JOBS__URL": url})
+
+    mistyped = enqueue("ordrs")
+    assert "no queue 'ordrs'" in mistyped.stderr and "'orders'" in mistyped.stderr
+    assert jobs.get(db, mistyped.stdout).queue == "ordrs"
+    assert enqueue("orders").stderr == ""
