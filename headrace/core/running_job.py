@@ -19,6 +19,6 @@ class RunningJob:
     progress: str | None = None
     """As JSON: the latest that the handler reported."""
     is_stopping: bool = False
-    """It was cancelled, or its lease was lost."""
+    """It was cancelled, its lease was lost, or the attempt has failed."""
     is_recorded: bool = False
     """The end of this attempt is stored, or never will be because the lease was lost."""

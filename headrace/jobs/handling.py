@@ -42,14 +42,14 @@ def parent_results(message: Message) -> list[Any]:
 def report_progress(message: Message, progress: object) -> None:
     """Show any JSON value as the job's `progress`. Call it as often as you like: the latest is stored.
 
-    It raises `Reject` once the job has been cancelled, which is how a handler in a thread is stopped.
-    For a message that is not a job's it does nothing.
+    It raises `Reject` once the job has been cancelled or has timed out, which is how a handler in a thread
+    is stopped. For a message that is not a job's it does nothing.
     """
     text = json_text(progress, "The progress", limit=MAX_PROGRESS_BYTES)
     if (job := running_job(message)) is None:
         return
     if job.is_stopping:
-        raise Reject("the job was cancelled, or this worker lost its lease")
+        raise Reject("the job was cancelled or timed out, or this worker lost its lease")
     job.progress = text
     if os.getpid() != job.worker_pid:
         _POOL_WRITER.add(job)

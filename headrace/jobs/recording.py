@@ -92,6 +92,7 @@ class Recorder:
 
     async def _finish(self, queue: str, job: RunningJob, ending: Ending, outcome: Outcome) -> Outcome:
         """The message stays unsettled until the end is stored, however long that takes."""
+        job.is_stopping |= ending.outcome != "completed"  # a thread may be running on past its timeout
         backoff = Backoff(0.01, 1)
         while (is_stored := await self._until_answered(partial(self.leases.finish, job, ending))) is False:
             await backoff.sleep()

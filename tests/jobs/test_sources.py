@@ -134,6 +134,21 @@ async def test_a_running_job_shows_its_progress_and_can_be_cancelled(db, serving
     assert cancelled.finished_at <= started.started_at
 
 
+async def test_a_thread_that_has_timed_out_is_stopped_by_its_next_report(db, serving, reaches):
+    stopped = []
+
+    def handle(message: Message):
+        try:
+            endless.plain(10**6, message)
+        except Reject as error:
+            stopped.append(str(error))
+
+    async with serving(handle, timeout="100ms"):
+        failed = await reaches(jobs.enqueue(db, "q", {}), "failed")
+        await async_until(lambda: stopped)
+    assert "still running" in failed.last_error and "timed out" in stopped[0]
+
+
 async def test_a_job_cancelled_while_it_ran_does_not_run_again_after_its_worker_is_lost(db, serving, reaches):
     id = jobs.enqueue(db, "q", 1)
     with db.transaction():
