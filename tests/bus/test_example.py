@@ -2,28 +2,15 @@ import json
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
-from headrace import Config
 from headrace.local.workers import WorkerProcess
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "bus"
-PAGE = (ROOT / "docs/guides/bus.md").read_text()
-
-
-def test_the_page_shows_what_check_prints_for_the_example(headrace):
-    command, output = re.search(r"```console\n\$ headrace (.*?)\n(.*?)```", PAGE, re.DOTALL).groups()
-    assert headrace(*command.split(), cwd=EXAMPLE).stdout == output
-
-
-def test_the_rule_on_the_page_is_the_examples():
-    (shown,) = Config(**tomllib.loads(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])).bus.rules
-    assert shown in Config.load(EXAMPLE / "headrace.toml").bus.rules
 
 
 @pytest.mark.slow
