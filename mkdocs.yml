@@ -64,6 +64,8 @@ nav:
           - reference/commands.md
       - Behaviour:
           - reference/guarantees.md
+          - reference/jobs.md
+          - reference/bus.md
           - reference/handlers.md
           - reference/publishing.md
           - reference/prefetch.md
