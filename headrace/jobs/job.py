@@ -55,7 +55,7 @@ class Job:
     state: State
     """A `delayed` job waits for `run_at`, and a `blocked` one for its parents."""
     attempts: int
-    """How often it has been started, including an attempt that is running."""
+    """The runs that ended with a result or an error, and the one under way."""
     last_error: str | None
     """Why it last failed, or why it cannot start."""
     created_at: datetime
