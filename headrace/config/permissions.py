@@ -12,6 +12,14 @@ from headrace.config.topology import Topology
 Access = Literal["configure", "write", "read"]
 
 DEFAULT_EXCHANGE = "amq.default"  # as permissions name it
+ANY_READER = "0" * 12  # stands for the random ending of a queue in which reports are read
+
+# Names whose ending is random, or changes with `retry_delays`, and the pattern for all of their kind.
+_FAMILIES = {
+    r"(.*\.members)": ".*",
+    r"(.*\.retry\.)\d+[a-z]+": r"\w+",
+    rf"(.*\.reports\.){ANY_READER}": r"\w+",
+}
 
 
 class Need(NamedTuple):
@@ -57,10 +65,12 @@ def to_isolate(config: Config, queue: str) -> Iterator[Need]:
 
 def pattern(needs: Iterable[Need], access: Access) -> str:
     """The narrowest permission pattern that grants these."""
-    # A worker's own queue on a members exchange is named after that, with a random ending.
-    names = dict.fromkeys(
-        re.escape(need.name) + (".*" if need.name.endswith(topology.members_exchange("")) else "")
-        for need in needs
-        if need.access == access
-    )
+    names = dict.fromkeys(_family_of(need.name) for need in needs if need.access == access)
     return f"^({'|'.join(names)})$"
+
+
+def _family_of(name: str) -> str:
+    for form, ending in _FAMILIES.items():
+        if found := re.fullmatch(form, name):
+            return re.escape(found[1]) + ending
+    return re.escape(name)

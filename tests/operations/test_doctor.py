@@ -1,4 +1,5 @@
 import json
+import re
 
 import psycopg
 import pytest
@@ -9,6 +10,8 @@ from headrace.local.ports import free_port
 from headrace.operations.dead_letters import DeadLetters
 from headrace.operations.doctor import CHECKS, examine
 from headrace.operations.findings import Finding
+from headrace.operations.pause import pause, resume
+from headrace.operations.reports import collect_reports
 from headrace.operations.selection import Selection
 from headrace.operations.status import statuses
 from tests.support.postgres import Postgres
@@ -157,3 +160,32 @@ async def test_it_covers_each_partition_and_the_exchange_of_their_workers(vhost,
     errors = await found(user.config(queues={"q": {"partitions": 2}}))
     assert set(errors) == {"permissions", "policies", "consumer-timeout"}
     assert r"q\.members.*" in errors["permissions"] and "q.1" in errors["policies"]
+
+
+async def advised_patterns(config, *only):
+    remedies = "\n".join(each.remedy for each in await examine(config, only))
+    return dict(re.findall(r"The narrowest (\w+) pattern is (.*)", remedies))
+
+
+@pytest.mark.slow
+async def test_the_advised_patterns_also_serve_the_scaler_and_the_commands(vhost, make_user):
+    queues = {"q": {"scaling": {"mode": "measured"}}}
+    advised = await advised_patterns(make_user(configure="^$", write="^$", read="^$").config(queues=queues))
+    config = make_user(**advised, tags="management").config(queues=queues)
+    await fill(config, "q", [1])
+    assert await collect_reports(config, ["q"]) == {"q": []}
+    assert await DeadLetters(config, "q").redrive() == 0
+    assert await advised_patterns(config) == {}
+    assert (await pause(config, "q", 60)).until and await resume(config, "q")
+
+
+async def test_an_advised_pattern_keeps_the_other_queues_and_allows_other_delays(make_user):
+    config = make_user(configure=r"^(?!q\.dead$)").config(queues={"q": {}, "other": {}})
+    pattern = (await advised_patterns(config, "q"))["configure"]
+    names = ["q.dead", "other", "other.dead", "q.retry.2h", "q.retry.10s_high", "theirs", "q.theirs"]
+    assert [name for name in names if not re.search(pattern, name)] == ["theirs", "q.theirs"]
+
+
+async def test_a_login_that_cannot_read_reports_is_a_warning_in_measured_mode(make_user):
+    config = make_user(read=r"^(?!q\.reports$)").config(queues={"q": {"scaling": {"mode": "measured"}}})
+    assert "'q.reports'. The scaler" in (await found(config, "warning"))["permissions"]
