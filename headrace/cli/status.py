@@ -10,9 +10,9 @@ import click
 from headrace.cli.celery_apps import app_option, load_config
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.cli.tables import echo_table
-from headrace.core.errors import HeadraceError
+from headrace.core.errors import HeadraceError, did_you_mean
 from headrace.core.text import printable
-from headrace.operations.reports import collect_reports, running_messages
+from headrace.operations.reports import collect_reports, handler_seconds, running_messages
 from headrace.operations.status import Status, statuses
 from headrace.telemetry.reports import Report
 
@@ -49,12 +49,13 @@ def command(
         echo_json({"queues": rows})
     else:
         columns = ("queue", *_COUNTS, *(["blocked"] if any("blocked" in row for row in rows) else []))
-        echo_table(columns, [{"blocked": 0} | row for row in rows if row["exists"] is not False])
+        if (present := [{"blocked": 0} | row for row in rows if row["exists"] is not False]) or not rows:
+            echo_table(columns, present)
         for status, row in zip(found, rows, strict=True):
             if status.pause:
                 click.echo(f"\n{printable(status.queue)} is {status.pause}.")
             if status.queue in fleets:
-                _echo_fleet(row)
+                _echo_fleet(row, fleets[status.queue])
     for status in found:
         if status.consumers and fleets.get(status.queue) == []:
             warnings.append(
@@ -63,10 +64,10 @@ def command(
             )
     for warning in warnings:
         warn(warning)
-    if missing := [repr(status.queue) for status in found if status.exists is False]:
-        raise HeadraceError(
-            f"The broker has no queue {', '.join(missing)}. A worker declares it at its start."
-        )
+    if missing := [status.queue for status in found if status.exists is False]:
+        guess = "" if missing[0] in config.queues else did_you_mean(missing[0], config.queues)
+        advice = guess or " A worker declares it at its start."
+        raise HeadraceError(f"The broker has no queue {', '.join(map(repr, missing))}.{advice}")
 
 
 def _row(status: Status) -> dict[str, Any]:
@@ -83,13 +84,24 @@ def _fleet(reports: list[Report]) -> dict[str, Any]:
     }
 
 
-def _echo_fleet(row: dict[str, Any]) -> None:
+def _echo_fleet(row: dict[str, Any], reports: list[Report]) -> None:
     workers, running = row["workers"], row["running"][:_SHOWN_MESSAGES]
     click.echo(f"\nWorkers of {printable(row['queue'])}:{'' if workers else ' none reports.'}")
     if workers:
-        columns = ("worker", "state", "running", "slots", "buffered", "rate", "stall")
-        echo_table(columns, [each | {"rate": f"{each['calls_per_second']:,.1f}/s"} for each in workers])
+        columns = ("worker", "state", "running", "slots", "buffered", "rate", "handler_time", "wait", "stall")
+        echo_table(columns, [each | _pace(report) for each, report in zip(workers, reports, strict=True)])
     if running:
         click.echo(f"\nThe oldest {len(running):,} of {sum(each['running'] for each in workers):,} running:")
         aged = [each | {"age": f"{each['age_seconds']:,.1f}s"} for each in running]
         echo_table(("id", "age", "attempt", "worker"), aged)
+
+
+def _pace(report: Report) -> dict[str, str | None]:
+    """Why messages are late: how fast the worker goes, how long a call takes, and how long they waited."""
+    times = {"handler_time": handler_seconds([report]), "wait": report.wait_seconds}
+    shown = {name: None if seconds is None else _short(seconds) for name, seconds in times.items()}
+    return shown | {"rate": f"{report.calls_per_second:,.1f}/s"}
+
+
+def _short(seconds: float) -> str:
+    return f"{seconds * 1000:.0f}ms" if seconds < 1 else f"{seconds:,.1f}s"

@@ -8,12 +8,12 @@ from headrace.amqp import frames
 from headrace.amqp.keeping import CannotCopy
 from headrace.amqp.properties import for_copy
 from headrace.amqp.receiving import RawMessage, raw_of
-from headrace.amqp.scan import TURN_SECONDS, Fate, Progress, Scan, Send
+from headrace.amqp.scan import TURN_SECONDS, Fate, NoSuchQueue, Progress, Scan, Send
 from headrace.config import Config
 from headrace.config.fields import check_queue_name
 from headrace.config.topology import dead_queue
 from headrace.core import headers as names
-from headrace.core.errors import ConfigError, HeadraceError, PublishError
+from headrace.core.errors import ConfigError, HeadraceError, PublishError, did_you_mean
 from headrace.core.timing import now_ms
 from headrace.operations.letters import Letter, home_of
 from headrace.operations.selection import Matcher, Selection
@@ -160,6 +160,10 @@ class DeadLetters:
             await scan.run()
         except PublishError as error:
             raise HeadraceError(f"Stopped after {scan.done:,}; the rest are still dead. {error}") from None
+        except NoSuchQueue as error:
+            queues = self._config.queues
+            guess = "" if self._queue in queues else did_you_mean(self._queue, queues)
+            raise NoSuchQueue(f"{error}{guess}") from None
         except CannotCopy as error:
             raise HeadraceError(f"{error} If you know that no limit applies, pass --no-copies.") from None
         self.notes = matcher.notes(shows_errors=is_look)

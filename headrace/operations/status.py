@@ -175,6 +175,10 @@ class _Counts:
             self.listing[name].get("messages_unacknowledged") for name in queues if name in self.listing
         )
 
+    def refused(self, *queues: str) -> int:
+        """Messages that are due to leave these queues, and that their destination has not taken."""
+        return sum((self.listing or {}).get(name, {}).get("messages_dlx", 0) for name in queues)
+
     def resting(self, *queues: str) -> int:
         """From RabbitMQ 4.3, a policy can make a returned message wait, neither ready nor unacked."""
         return sum((self.listing or {}).get(name, {}).get("messages_delayed", 0) for name in queues)
@@ -186,13 +190,14 @@ async def _status(counts: _Counts, config: Config, queue: str) -> Status:
     found = [await counts.of(name) for name in parts]
     waiting, consumers = map(_total, zip(*(each or (0, 0) for each in found), strict=True))
     is_unsure = waiting is None and counts.listing is None
-    retries = await counts.waiting(*_delay_queues(config, queue, counts.listing or {}))
+    delay_queues = _delay_queues(config, queue, counts.listing or {})
+    retries = await counts.waiting(*delay_queues)
     return Status(
         queue,
         None if is_unsure else any(found),
         waiting,
         counts.unacked(*parts, suspects),
-        _total([retries, counts.resting(*parts, suspects)]),
+        _total([retries, counts.refused(*delay_queues), counts.resting(*parts, suspects)]),
         await counts.waiting(suspects),
         _total([await counts.waiting(dead), counts.resting(dead)]),
         consumers,

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from pathlib import Path
 
 import aio_pika
 import pytest
@@ -17,6 +16,7 @@ from headrace.operations.doctor import examine
 from headrace.operations.selection import Selection
 from headrace.operations.status import statuses
 from tests.support.running import fill, has_ready, other_client, ready, running, take
+from tests.support.users import documented_permissions
 from tests.support.waiting import async_until
 
 ADOPTED = {"declare": False, "retry_delays": []}
@@ -99,12 +99,6 @@ async def test_a_stop_under_a_delivery_limit_of_none_dead_letters_nothing(vhost,
         await has_ready(vhost, "q", 0)
     await has_ready(vhost, "q", 9)
     assert await ready(vhost, "q.dead") == 0
-
-
-def documented_permissions():
-    page = (Path(__file__).parents[2] / "docs/guides/brokers.md").read_text()
-    patterns = re.findall(r"'(\^.*)'", page.partition("set_permissions")[2])[:3]
-    return dict(zip(("configure", "write", "read"), patterns, strict=True))
 
 
 @pytest.mark.parametrize("mode", ["nack", "copy"])

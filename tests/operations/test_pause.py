@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-from pathlib import Path
 
 import pytest
 from prometheus_client import REGISTRY
@@ -17,6 +16,7 @@ from headrace.core.errors import BrokerError, ConfigError
 from headrace.operations.pause import pause, resume, wait_until_obeyed
 from headrace.operations.status import statuses
 from tests.support.running import fill, has_ready, other_client, ready, running
+from tests.support.users import documented_permissions
 from tests.support.waiting import async_until
 
 
@@ -137,9 +137,7 @@ async def test_pausing_more_often_than_the_delivery_limit_costs_no_message(vhost
 
 @pytest.mark.slow
 async def test_a_timed_pause_ends_by_itself_under_the_documented_permissions_and_a_policy(vhost, make_user):
-    page = (Path(__file__).parents[2] / "docs/guides/brokers.md").read_text().replace("orders", "q")
-    configure, write, read = re.findall(r"^    '(.+)'", page, re.MULTILINE)[:3]
-    config = make_user(configure=configure, write=write, read=read).config(broker={"management_url": None})
+    config = make_user(**documented_permissions("q")).config(broker={"management_url": None})
     vhost.policy(".*", {"delivery-limit": 1})
     calls = Calls()
     calls.go.set()
@@ -250,6 +248,7 @@ async def test_the_commands_show_the_pause_and_what_is_still_running(vhost, app,
     assert message["age_seconds"] > 0 and worker["state"] == "paused"
     shown = run("status", "q", "--active")
     assert "q is paused since" in shown and r"order-\x1b[31m" in shown
+    assert re.search(r"HANDLER TIME +WAIT +STALL *\n.* paused .* 0\.0/s +[\d.]+m?s +- ", shown)
     assert run("resume", "q") == "q is resumed.\n"
     app.release()
 

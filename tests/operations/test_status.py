@@ -1,7 +1,11 @@
 import json
 
+import pytest
+
+from headrace import Publisher
+from headrace.operations.status import statuses
 from tests.support.running import fill, has_ready
-from tests.support.waiting import until
+from tests.support.waiting import async_until, until
 
 
 async def test_status_counts_where_the_messages_are(vhost, app, headrace):
@@ -33,3 +37,21 @@ def test_status_includes_the_queues_of_the_bus(vhost, headrace, tmp_path):
     (tmp_path / "headrace.toml").write_text('[[bus.rules]]\npattern = "#"\ntarget = "audit"')
     report = json.loads(headrace("status", "--json", env=vhost.env()).stdout)
     assert [each["queue"] for each in report["queues"]] == ["events", "events.unmatched", "audit.held"]
+
+
+@pytest.mark.parametrize("command", ["status", "dlq summary"])
+def test_a_misspelt_queue_gets_the_name_from_the_config(vhost, headrace, tmp_path, command):
+    (tmp_path / "headrace.toml").write_text("[queues.orders]")
+    result = headrace(*command.split(), "ordres", env=vhost.env())
+    assert result.returncode and not result.stdout and "Did you mean 'orders'?" in result.stderr
+
+
+async def test_a_retry_that_cannot_return_to_its_queue_still_counts_as_delayed(vhost):
+    config = vhost.config(queues={"q": {"retry_delays": ["1ms"]}})
+    await fill(config, "q", [])
+    vhost.api("queues/{vhost}/q", "DELETE")
+    async with Publisher(config) as publisher:
+        await publisher.publish("q.retry.1ms", b"due")
+    await async_until(lambda: vhost.queue("q.retry.1ms").get("messages_dlx"))
+    [status], warnings = await statuses(config, ["q"])
+    assert status.delayed == 1 and "q.retry.1ms: 1 are waiting" in warnings[0]

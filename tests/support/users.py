@@ -1,8 +1,18 @@
 """Broker users who are not administrators."""
 
+import re
 import uuid
 
 from yarl import URL
+
+from tests.support.pages import blocks
+
+
+def documented_permissions(queue="orders"):
+    """The least permissions that the manual gives, as arguments for `User`."""
+    [command] = [each for each in blocks("guides/brokers.md", "console") if "set_permissions" in each]
+    patterns = re.findall(r"'(.+)'", command.replace("orders", queue))
+    return dict(zip(("configure", "write", "read"), patterns, strict=True))
 
 
 class User:
