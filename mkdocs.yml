@@ -74,6 +74,10 @@ nav:
           - reference/manifests.md
           - reference/check.md
           - reference/monitoring.md
+          - reference/operations.md
+          - reference/dead-letters.md
+          - reference/console.md
+          - reference/broker.md
       - The project:
           - upgrading.md
           - performance.md
