@@ -177,7 +177,8 @@ def history_options(command: Callable[..., None]) -> Callable[..., None]:
             options["queue"] = queue = _queue_to_ask_for(given, options["queue"], config)
             options |= {"source": queue} if "source" in options else {"sources": (queue,)}
             server = Prometheus(prometheus, os.environ.get("PROMETHEUS_TOKEN"))
-            shape = replace(shape, history=History(server, last, labels, config.broker.vhost))
+            is_partitioned = bool(config.queue(queue).partitions)
+            shape = replace(shape, history=History(server, last, labels, config.broker.vhost, is_partitioned))
         command(shape=shape, **options)
 
     for option in reversed(_HISTORY_OPTIONS):

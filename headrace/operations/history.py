@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -39,12 +40,13 @@ class History:
     last: float | None
     labels: dict[str, str]
     vhost: str
+    is_partitioned: bool = False
 
     def read(self, queue: str, request: Request) -> Reading:
         start, end = self._range(request)
         metric, places = self._find_counter(queue, start, end)
         labels, places = self._narrowed(places)
-        selector = _selector(metric, {**labels, "queue": queue})
+        selector = self._selector(metric, queue, labels)
         seen = [moment for points in places.values() for moment, _ in points]
         start = max(start, min(seen) - _PROBE_SECONDS)
         arrivals = self._arrivals(selector, start, end, self._scrape_interval(selector, max(seen)))
@@ -88,7 +90,7 @@ class History:
     def _find_counter(self, queue: str, start: float, end: float) -> tuple[str, dict[Labels, Points]]:
         """The best counter that has samples, and when it has them for each queue of this name."""
         for metric in _COUNTERS:
-            selector = _selector(metric, {**self.labels, "queue": queue})
+            selector = self._selector(metric, queue, self.labels)
             if places := self._probe(
                 f"count by ({', '.join(_PLACE_LABELS)})", "count_over_time", selector, start, end
             ):
@@ -128,8 +130,10 @@ class History:
 
     def _handler_time(self, queue: str, start: float, end: float) -> float | None:
         """Workers need not have the broker's labels, so they are also looked for without them."""
-        for labels in ({**self.labels, "queue": queue}, {"queue": queue})[: 1 + bool(self.labels)]:
-            selectors = (_selector(f"headrace_handler_seconds_{part}", labels) for part in ("sum", "count"))
+        for labels in (self.labels, {})[: 1 + bool(self.labels)]:
+            selectors = (
+                self._selector(f"headrace_handler_seconds_{part}", queue, labels) for part in ("sum", "count")
+            )
             parts = (
                 self._probe("sum", "increase", selector, start, end).get((), []) for selector in selectors
             )
@@ -146,7 +150,9 @@ class History:
         first = end - (math.ceil((end - start) / window) - 1) * window
         return self.server.over(f"{aggregate} ({function}({selector}[{window}s]))", first, end, window)
 
-
-def _selector(metric: str, labels: dict[str, str]) -> str:
-    matchers = ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in labels.items())
-    return f"{metric}{{{matchers}{_COUNTERS.get(metric, '')}}}"
+    def _selector(self, metric: str, queue: str, labels: dict[str, str]) -> str:
+        """The broker counts each partition as a queue. The plain name has traffic from before a split."""
+        name = ("queue=~", rf"{re.escape(queue)}(\.[0-9]+)?") if self.is_partitioned else ("queue=", queue)
+        pairs = [*((f"{key}=", value) for key, value in labels.items() if key != "queue"), name]
+        matchers = ", ".join(f"{key}{json.dumps(value, ensure_ascii=False)}" for key, value in pairs)
+        return f"{metric}{{{matchers}{_COUNTERS.get(metric, '')}}}"

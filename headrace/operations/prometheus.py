@@ -1,6 +1,7 @@
 """A client for the query API of Prometheus, and of the stores that copy it."""
 
 import json
+import ssl
 from base64 import b64encode
 from collections import defaultdict
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -99,6 +100,11 @@ class Prometheus:
             client.request("GET", f"{base}/api/v1/{target}", headers=self._headers)
             response = client.getresponse()
             return response.status, response.read(_MAX_ANSWER_BYTES)
+        except ssl.SSLCertVerificationError as error:
+            raise HeadraceError(
+                f"The certificate of Prometheus at {self} was refused: {error.verify_message.rstrip('.')}. "
+                "If a private authority signed it, name that authority's file in SSL_CERT_FILE."
+            ) from None
         except (OSError, HTTPException) as error:
             raise HeadraceError(f"Prometheus at {self} gave no answer: {error}.") from None
         finally:

@@ -2,9 +2,14 @@
 
 import json
 import struct
+import threading
 import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import quote
 
 import pytest
+import trustme
 
 from headrace.core.errors import ConfigError, HeadraceError
 from headrace.local import conda, http
@@ -18,6 +23,7 @@ pytestmark = pytest.mark.slow
 DAY = 86_400
 PUBLISHED = "rabbitmq_queue_exchange_messages_published_total"
 ODD_NAME = "a b/c+d, e"
+PASSWORD, PASSWORD_HASH = "p@ss/word", "$2b$04$abcdefghijklmnopqrstuu0XroNCGUfAAHJrMW8SdeeQjXLdlfjF2"
 BURST = (DAY, DAY + 600)  # 500/s more than the usual 10/s
 
 
@@ -52,6 +58,9 @@ SERIES = [
     (PUBLISHED, {"queue": "orders", "vhost": "staging"}, 60, lambda second: 99 * second),
     (PUBLISHED, {"queue": ODD_NAME, "namespace": "a"}, 60, lambda second: second),
     (PUBLISHED, {"queue": ODD_NAME, "namespace": "b"}, 60, lambda second: 2 * second),
+    (PUBLISHED, {"queue": f"{ODD_NAME}.0"}, 60, lambda second: 10 * second),
+    (PUBLISHED, {"queue": f"{ODD_NAME}.1"}, 60, lambda second: 20 * second),
+    (PUBLISHED, {"queue": f"{ODD_NAME}.dead"}, 60, lambda second: 99 * second),
     ("headrace_handler_seconds_sum", {"queue": "orders"}, 60, lambda second: 2.5 * second),
     ("headrace_handler_seconds_count", {"queue": "orders"}, 60, lambda second: 10 * second),
     ("headrace_messages_total", {"queue": "mail", "outcome": "ack"}, 120, lambda second: 3 * second),
@@ -59,14 +68,21 @@ SERIES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
+@contextmanager
+def prometheus(folder, *flags):
+    port = free_port()
     (folder / "prometheus.yml").write_text("{}")
     program = conda.install("prometheus=2.34") / "bin/prometheus"
-    args = [program, f"--web.listen-address={HOST}:{port}", "--web.enable-remote-write-receiver"]
-    with Process(args, log=folder / "log", cwd=folder) as process:
-        process.wait_until(lambda: is_listening(port) and http.request(port, "/-/ready")[0] == 200)
+    with Process(
+        [program, f"--web.listen-address={HOST}:{port}", *flags], log=folder / "log", cwd=folder
+    ) as process:
+        process.wait_until(lambda: is_listening(port) and "Server is ready" in (folder / "log").read_text())
+        yield port
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with prometheus(tmp_path_factory.mktemp("prometheus"), "--web.enable-remote-write-receiver") as port:
         began = int(time.time()) - 2 * DAY
         for hour in range(0, 2 * DAY, 3600):
             write(
@@ -118,6 +134,11 @@ def test_queues_of_one_name_are_added_with_a_warning_or_picked_by_a_label(url):
     )
 
 
+def test_the_partitions_of_a_queue_are_added_to_what_it_had_before_it_was_split(url, tmp_path):
+    (config := tmp_path / "headrace.toml").write_text(f'[queues."{ODD_NAME}"]\npartitions = 2')
+    assert simulate(url, "--last", "1d", "--config", config)[0] == pytest.approx(33 * DAY, rel=0.01)
+
+
 def test_without_the_brokers_metrics_the_workers_are_asked(url):
     messages, said = simulate(url, "mail", "--last", "1d")
     assert messages == pytest.approx(3 * DAY, rel=0.01)
@@ -141,3 +162,39 @@ def test_a_mistake_is_named_and_the_password_is_not(url):
         simulate(url.replace("//", "//u:hunter2@") + "/wrong", "orders")
     with pytest.raises(ConfigError, match=r"^(?!.*hunter2).*takes a URL"):
         simulate("u:hunter2@localhost", "orders")
+
+
+def test_a_prometheus_behind_tls_and_a_login_is_reached_with_both(tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    web = {
+        "tls_server_config": {"cert_file": "server.pem", "key_file": "server.pem"},
+        "basic_auth_users": {"me": PASSWORD_HASH},
+    }
+    (tmp_path / "web.yml").write_text(json.dumps(web))
+    with prometheus(tmp_path, "--web.config.file=web.yml") as port:
+        right, wrong = (f"https://me:{each}@{HOST}:{port}" for each in (quote(PASSWORD, safe=""), "hunter2"))
+        with pytest.raises(HeadraceError, match=r"^(?!.*word@).*certificate.*SSL_CERT_FILE"):
+            simulate(right, "orders")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+        with pytest.raises(HeadraceError, match=r"^(?!.*hunter2).*refused the login \(401\)"):
+            simulate(wrong, "orders")
+        assert Prometheus(right).over("vector(7)", 60, 60, 1) == {(): [(60, 7)]}
+
+
+def test_a_token_is_sent_as_a_bearer(monkeypatch):
+    """Prometheus itself takes no tokens, so this is the proxy in front of it."""
+    sent = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            sent.append(self.headers["Authorization"])
+            self.send_error(403)
+
+    monkeypatch.setenv("PROMETHEUS_TOKEN", "hunter2\n")
+    with HTTPServer((HOST, 0), Proxy) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(HeadraceError, match=r"^(?!.*hunter2).*refused the login \(403\)"):
+            simulate(f"http://{HOST}:{server.server_port}", "orders")
+    assert sent == ["Bearer hunter2"]
