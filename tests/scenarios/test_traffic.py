@@ -36,11 +36,12 @@ def saved(tmp_path):
 
 
 def rows(header, line, footer="", seconds=(0, 60, 120, 180)):
-    """`line` with the fields t (a date), time, iso, epoch, n (an index), rate and count."""
+    """`line` with the fields t (a date), time, iso, epoch, serial, n (an index), rate, count and hourly."""
     lines = []
     for n, second in enumerate(seconds):
         t, rate = START + timedelta(seconds=second), RATES[n % 4]
         forms = {"time": f"{t:%Y-%m-%d %H:%M:%S}", "iso": f"{t:%Y-%m-%dT%H:%M:%SZ}", "epoch": EPOCH + second}
+        forms |= {"hourly": rate * 3600, "serial": f"{25_569 + t.timestamp() / 86_400:.10f}"}
         lines.append(line.format(t=t, n=n, rate=rate, count=rate * 60, **forms))
     return "\n".join(filter(None, (header, *lines, footer))) + "\n"
 
@@ -201,6 +202,59 @@ EXPORTS = {
     "pandas records": json.dumps([{"ds": t * 1000, "count": v * 60} for t, v in POINTS], indent=2),
     "pandas columns": json.dumps({"rate": {f"{t}000": v for t, v in POINTS}}),
     "pairs": json.dumps(POINTS),
+    "a factor inside a query": rows("Time,sum(rate(x_total[5m]) * 60) by (queue)", "{time},{count}"),
+    "a divisor inside a query": rows("Time,sum(increase(x_total[1m]) / 60) by (queue)", "{time},{rate}"),
+    "a recording rule of an increase": rows("Time,job:orders_total:increase10m", "{time},{count}0"),
+    "a counter with no legend": totals('"{__name__=""x_total"", queue=""a""}"'),
+    "grafana's series as rows": rows("Series;Time;Value", "orders.count;{iso};{count}"),
+    "a series called all": rows("queue,time,count", "all,{time},{count}"),
+    "a count over a window": rows("time,count_10m", "{time},{count}0"),
+    "a name with rate in it": rows("time,name,count", "{time},exchange-rate-updates,{count}"),
+    "graphite's derivative": rows("time,nonNegativeDerivative(a.count)", "{time},{count}"),
+    "influx's derivative": rows("time,non_negative_derivative", "{time},{rate}"),
+    "graphite csv": rows("", "stats.orders.count,{time},{count}"),
+    "new relic": rows('Timestamp,"rate(count(*), 1 minute)"', "{time},{count}"),
+    "datadog cumsum": totals("cumsum(sum:orders{*}.as_count())"),
+    "messages per minute in short": rows("Time,Throughput (mpm)", "{time},{count}"),
+    "per minute in german": rows("Zeit;Rate (pro Minute)", "{t:%d.%m.%Y %H:%M};{count}"),
+    "an hourly rate": rows("Time,hourly rate", "{time},{hourly}"),
+    "a pivot table": rows("Row Labels,Count of id", "{t:%H:%M},{count}", "Grand Total,30000"),
+    "day numbers titled minute": rows("minute,count", "{serial},{count}"),
+    "cloudwatch text of a count": rows("NumberOfMessagesSent", "DATAPOINTS\t{count}.0\t{iso}\tCount"),
+    "cloudwatch rate in the unit count": json.dumps(
+        {
+            "Label": "PublishRate",
+            "Datapoints": [{"Timestamp": iso(t), "Average": v, "Sum": 1, "Unit": "Count"} for t, v in POINTS],
+        }
+    ),
+    "logs insights": json.dumps(
+        {
+            "results": [
+                [{"field": "bin(1m)", "value": iso(t)}, {"field": "count()", "value": v * 60}]
+                for t, v in POINTS
+            ]
+        }
+    ),
+    "azure": json.dumps({"data": [{"timeStamp": iso(t), "total": v * 60, "count": None} for t, v in POINTS]}),
+    "rabbitmq's management api": json.dumps(
+        {
+            "messages_details": {"samples": [{"sample": 9, "timestamp": EPOCH + n} for n in range(9)]},
+            "message_stats": {
+                "publish_details": {
+                    "samples": [
+                        {"sample": 60 * sum(RATES[:n]), "timestamp": (EPOCH + 60 * n) * 1000}
+                        for n in range(5)
+                    ]
+                }
+            },
+        }
+    ),
+    "inserts of counts": rows("", "INSERT INTO stats (minute, count) VALUES (TIMESTAMP '{time}', {count});"),
+    "pg_dump of counts": rows("COPY public.stats (minute, count) FROM stdin;", "{time}+00\t{count}", "\\."),
+    "sqlite dump of counts": rows(
+        'BEGIN;\nCREATE TABLE s(\n  price decimal(9,2), "at" text,\n  count int, PRIMARY KEY (at, price));',
+        "INSERT INTO s VALUES(NULL,'{time}',{count});",
+    ),
     "json lines": rows("", '{{"time": "{iso}", "count": {count}}}'),
 }
 
@@ -233,6 +287,14 @@ EVENTS = {
         "{n},2025-05-01 00:00:0{t.minute},{time},{rate},new",
     ),
     "a time and a duration": ("timestamp,duration_ms", "{iso},{rate}"),
+    "orders with a count of their own": ("id,created_at,item_count", "{n},{time},{rate}"),
+    "orders with a rate of their own": ("id,created_at,customer,tax_rate", "{n},{time},c{n},0.19"),
+    "iis": ("#Date: 2025-03-01 00:00:00\n#Fields: date time cs-method sc-status", "{time} GET 200"),
+    "inserts with awkward text": (
+        "",
+        "INSERT INTO t VALUES ({n}, 'it''s; (a),\nb\\', '{time}') ON CONFLICT (id) DO NOTHING;",
+    ),
+    "a log of inserts": ("", "{time} UTC [7] LOG: statement:\nINSERT INTO t VALUES ({n}), (2);"),
     "a trace of requests": ("TIMESTAMP,ContextTokens,GeneratedTokens", "{time}.9799600,{count},{rate}"),
 }
 
@@ -268,6 +330,28 @@ def test_a_number_that_describes_an_event_is_no_rate(saved, header, line, second
     assert saved(rows(header, line, seconds=seconds)).scenario.total == 12
 
 
+@pytest.mark.parametrize("between", [",", ",\n", ";\nINSERT INTO `orders` VALUES "])
+def test_each_row_of_a_mysql_dump_is_one_message(saved, between):
+    values = rows("", r"({n},'it\'s ),(','{time}',{rate})", seconds=SECONDS).splitlines()
+    dump = f"-- MySQL dump\nINSERT INTO `orders` VALUES {between.join(values)};\n"
+    scenario = saved(f"{dump}-- Dump completed on {iso(EPOCH + 999)}").scenario
+    assert (scenario.total, scenario.duration) == (12, 99)
+
+
+def test_a_spreadsheets_days_hold_counts(saved):
+    for days in (("2025-03-04", "2025-03-05"), (45_720, 45_721)):
+        scenario = saved(f"date,count\n{days[0]},500\n{days[1]},700\n").scenario
+        assert (scenario.total, scenario.duration) == (pytest.approx(1200), 2 * 86_400)
+    assert saved("date,orders\n2025-03-04,500\n2025-03-05,700\n").scenario.total == pytest.approx(1200)
+
+
+COUNTER = [50_000 + 100 * n + n % 3 * n for n in range(10)]
+
+
+def test_a_plain_file_holds_rates_even_if_they_grow_as_a_counter_does(saved):
+    assert saved(totals("value", COUNTER)).scenario.total == 60 * sum(COUNTER)
+
+
 def test_a_series_that_begins_late_is_found(saved):
     text = "Time,orders\n" + "".join(f"{EPOCH + 60 * n},{'' if n < 300 else 1}\n" for n in range(310))
     assert saved(text).scenario.total == 600
@@ -297,6 +381,20 @@ GAP = (0, 60, 120, 7200, 7260)
         (totals("x_total", (0, 60, "", 180, 240)), 240, "spread evenly"),
         (totals("orders"), 154_500_000, "use --values total"),
         (rows("Time,rabbitmq_queue_messages_ready", "{time},{rate}"), 30_000, "a queue's depth"),
+        (totals("publish.count", COUNTER), 900, "grows as a counter does"),
+        (totals("published", [*COUNTER, 50]), 950, "restart from zero"),
+        (rows("Time,rate(x_total[1m]) * 7", "{time},7"), 240, "does not make its unit plain"),
+        (rows("Time,rate(a_total[1m]) / rate(b_total[1m])", "{time},1"), 240, "does not make its unit plain"),
+        (rows("Time,rate_min", "{time},1"), 240, "does not make its unit plain"),
+        (rows("Time,rate(sent_bytes_total[1m])", "{time},1"), 240, "may not count messages"),
+        (rows("Time,backlog count", "{time},1"), 4, "a queue's depth"),
+        (rows("Time,count (thousands)", "{time},1"), 4, "in thousands"),
+        (rows("ts,user,items", "{time},u{n},2", seconds=range(4)), 8, "does not say what it measures"),
+        (json.dumps({"Datapoints": [{"Timestamp": t, "Average": 1} for t, _ in POINTS]}), 240, "Ask for Sum"),
+        (rows("time,sum:a{*}.as_count() / 60", "{time},1"), 4, "does not make its unit plain"),
+        (rows("time,rolling_count", "{time},1"), 4, "in several rows"),
+        (rows("Zeit,Anzahl", "{time},7.250"), 29, "If they separate thousands"),
+        (rows("time\tscale(perSecond(a.b), 60)", "{time}\t1"), 240, "does not make its unit plain"),
         (rows("time,price", "{time},${rate}"), 4, "evenly spaced"),
     ],
     ids=lambda value: str(value)[:24],
@@ -371,6 +469,15 @@ def test_of_several_series_one_is_picked_or_all_are_added(saved, text, name):
         (totals("x_total", (5, 1, 6, 2, 7)), "falls 2 times. Say what it holds with --values"),
         (rows("time,rate", "{time} IST,1") + "2025-03-04 10:00:00 IDT,1", "Name it with --timezone"),
         (rows("time,rate", "{epoch},1") + f"{EPOCH + 240}000,1", "line"),
+        (rows("time,requests,rate_limited", "{time},{count},{n}"), "2 columns could be the rate"),
+        (
+            rows("time,value", "{time},{count}000"),
+            "and 'value' as messages per second. If that is wrong, use --values",
+        ),
+        (rows("time,count", "{time},0"), "not one message arrives, with 'count' as a count"),
+        (rows("", "INSERT INTO t{n} VALUES ('{time}');"), "several tables: t0 and, from line 2, t1"),
+        ("INSERT INTO t VALUES ('2025", "a quoted value does not end"),
+        ("duration,rate\n60,10\n120,50\n", "as [[phases]]"),
         (matrix(), "holds no series over time"),
         ('{"status": "error", "error": "too many points"}', "too many points"),
         ('{"Datapoints": []}', "holds no data points"),

@@ -1,8 +1,8 @@
 """Reads recorded traffic, as monitoring tools, databases, spreadsheets and logs export it.
 
-A file becomes a `Table` (`tables`, `json_tables`). `columns` finds its times and values, `samples` reads the
-rows that are wanted, `meaning` decides what the values measure, and `stretches` turns them into rates.
-`reading` runs these steps.
+A file becomes a `Table` (`tables`, `json_tables`, `sql_dumps`). `columns` finds its times and values,
+`samples` reads the rows that are wanted, `meaning` decides what the values measure, and `stretches` turns
+them into rates. `reading` runs these steps.
 """
 
 from headrace.scenarios.traffic.dates import find_zone

@@ -79,6 +79,11 @@ def _time_columns(columns: list[Column], table: Table, name: str | None) -> list
             f"has no column of times among {table.titles!r:.300}; an id or an index is none. "
             "Export the times too, or name their column with --time-column."
         )
+    elif titles.words(time.title).startswith("duration"):
+        raise ConfigError(
+            f"has durations in {time}, but a row needs the time at which it starts. "
+            "Write a list of durations as [[phases]] in a TOML scenario."
+        )
     others = [column for column in columns if column.cells and column is not time]
     days = (c for c in (time, *others) if c.is_dated and not any(":" in cell for cell in c.cells))
     day = next(days, None)
@@ -137,6 +142,7 @@ def _value_columns(layout: Layout, others: list[Column]) -> list[Column]:
         return [column for column in others if column.at == table.value_at]
     numeric = [column for column in others if _could_be_values(column, layout)]
     plain = [column for column in numeric if not _may_describe_a_message(column, layout)]
+    plain = [column for column in plain if column.cells] or plain
     chosen = [column for column in plain if titles.names_value(column.title)] or plain
     if EVERY_SERIES in request.columns and chosen:
         return chosen

@@ -17,19 +17,27 @@ _LOG_WORD = re.compile(r"\W*(TRACE|DEBUG|INFO|WARN|WARNING|ERROR|GET|POST|PUT|DE
 
 def are_events(layout: Layout, likely: list[Column], numeric: list[Column], others: list[Column]) -> bool:
     """Of the `others` beside the time, the `numeric` could hold values, and some are `likely` to."""
-    if any(titles.names_traffic(column.title) or "/" in column.cells[0] for column in likely):
+    is_named = any(titles.names_traffic(column.title) or "/" in column.cells[0] for column in likely)
+    has_id = any(
+        titles.words(column.title).endswith("id") and titles.names_id(column.title) for column in others
+    )
+    if is_named and not has_id:
         return False
     reader, times = layout.time_reader(), []
     for row in layout.table.sample:
         with suppress(ConfigError):
             times.append(reader.read(layout.time_cell(row)))
     has_titles, is_clocked = any(layout.table.titles), is_sampled(times) and not _is_crowded(times)
+    # Beside an id and at uneven times, a column such as item_count or tax_rate describes one order.
+    if is_named and (is_clocked or not (is_scattered(times) or _is_crowded(times))):
+        return False
     if not numeric:
         if not (reader.is_dated or others or has_titles or is_clock(layout.time[0].cells[0])):
             raise ConfigError(f"{NO_ROWS} If each number is the time of one message, use --values events.")
         if is_clocked:
             layout.warnings.append(
-                "The rows are evenly spaced, but hold no column of numbers to read as values."
+                "The rows are evenly spaced, as samples are, but hold no column of plain numbers, so each "
+                "was read as one message. If they hold rates or counts, export those in a column."
             )
         return True
     if not likely:

@@ -12,6 +12,7 @@ from headrace.core.errors import ConfigError
 from headrace.scenarios.traffic.lines import TextFile
 from headrace.scenarios.traffic.tables import Row, Table
 from headrace.scenarios.traffic.times import SAMPLE_ROWS
+from headrace.scenarios.traffic.titles import names_rate
 
 MAX_JSON_BYTES = 25_000_000
 _MAX_COLUMNS = 200
@@ -97,6 +98,10 @@ def _series_in(part: dict[str, Any]) -> Iterator[Series]:
     elif "Timestamps" in part:  # CloudWatch's get-metric-data
         labels = {"metric": part.get("Label"), "series": part.get("Id")}
         yield Series(labels, zip(part["Timestamps"], part["Values"], strict=True))
+    elif "samples" in part.get("message_stats", {}).get("publish_details", ()):  # RabbitMQ's management API
+        samples = part["message_stats"]["publish_details"]["samples"]
+        labels = {"metric": "publish_total", "queue": part.get("name"), "vhost": part.get("vhost")}
+        yield Series(labels, ((sample["timestamp"], sample["sample"]) for sample in samples))
     elif "pointlist" in part:  # Datadog
         labels = {"query": part.get("expression") or part.get("metric"), "scope": part.get("scope")}
         yield Series(labels, part["pointlist"])
@@ -117,16 +122,20 @@ def _cloudwatch_statistics(answer: dict[str, Any]) -> Table:
     """The messages of a period are its Sum, unless the metric is itself a rate."""
     points = answer["Datapoints"]
     first = points[0] if points else {}
-    unit = first.get("Unit", "")
-    wanted = (
-        ("Average", "Maximum") if unit.endswith("/Second") else ("Sum", "SampleCount", "Average", "Maximum")
-    )
+    unit, metric = first.get("Unit", ""), answer.get("Label", "")
+    is_rate = unit.endswith("/Second") or names_rate(metric)
+    wanted = ("Average", "Maximum") if is_rate else ("Sum", "SampleCount", "Average", "Maximum")
     if points and not first.keys() & wanted:
         raise ConfigError(f"has no statistic that gives arrivals in {unit!r:.40}. Ask for {wanted[0]}.")
     statistic = next((name for name in wanted if name in first), "")
     title = f"{statistic} (count)" if statistic == "Sum" else statistic
-    labels = {"unit": unit} if unit.endswith("/Second") else {}
-    return series_table([Series(labels, ((p["Timestamp"], p[statistic]) for p in points))], title)
+    labels = {"metric": metric} | ({"unit": unit} if unit.endswith("/Second") else {})
+    table = series_table([Series(labels, ((p["Timestamp"], p[statistic]) for p in points))], title)
+    if is_rate or statistic in ("Sum", "SampleCount"):
+        return table
+    return replace(
+        table, warnings=(f"The {statistic} of a count is not the number of messages. Ask for Sum.",)
+    )
 
 
 def _records(document: Any) -> list[Any]:
@@ -184,6 +193,8 @@ def _records_table(records: Callable[[], Iterator[tuple[int, Any]]]) -> Table:
 
 def _fields(record: Any) -> dict[Any, Any]:
     """An object's fields with those of the objects in it, or a list's items by position."""
+    if isinstance(record, list) and record and isinstance(record[0], dict) and "field" in record[0]:
+        return {each["field"]: each.get("value") for each in record}  # CloudWatch Logs Insights
     if not isinstance(record, dict):
         return dict(enumerate(record if isinstance(record, list) else [record]))
     inner = [(key, value) for key, value in record.items() if isinstance(value, dict)]

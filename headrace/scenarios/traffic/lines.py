@@ -13,7 +13,7 @@ from typing import IO, cast
 from headrace.core.errors import ConfigError
 
 MAX_FILE_BYTES = 1_000_000_000
-MAX_LINE = 1_000_000
+MAX_LINE = 2_000_000  # mysqldump writes lines of a little over 1 MB
 _BLOCK = 1 << 20
 _TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES:,} bytes. Export counts per minute, or fewer days."
 

@@ -47,6 +47,12 @@ def is_amount(text: str) -> bool:
     return bool(found and found[1].count(".") + found[1].count(",") < len(found[1]) and _unit(found[2]))
 
 
+def may_have_thousands(cells: list[Cell]) -> bool:
+    """Whether every point in a column could separate thousands, as it does in German."""
+    pointed = [cell.text for cell in cells if "." in cell.text]
+    return bool(pointed) and all(map(_GROUPED.fullmatch, pointed))
+
+
 def read_amounts(cells: list[Cell], separator: str, *, are_whole: bool) -> list[Amount | None]:
     """`None` for a blank cell. Where the numbers `are_whole`, 1,250 can be read in only one way."""
     point = decimal_mark([cell for cell in cells if not is_blank(cell.text)], separator, are_whole=are_whole)

@@ -14,15 +14,16 @@ from headrace.scenarios.traffic.columns import find_layout
 from headrace.scenarios.traffic.dates import may_be_clock_change
 from headrace.scenarios.traffic.events import AS_EVENTS
 from headrace.scenarios.traffic.json_tables import is_json, json_table
-from headrace.scenarios.traffic.lines import opened
-from headrace.scenarios.traffic.meaning import find_meaning
-from headrace.scenarios.traffic.numbers import Cell, read_amounts
+from headrace.scenarios.traffic.lines import TextFile, opened
+from headrace.scenarios.traffic.meaning import doubts_about, find_meaning
+from headrace.scenarios.traffic.numbers import Cell, may_have_thousands, read_amounts
 from headrace.scenarios.traffic.request import EVERY_SERIES, Request
 from headrace.scenarios.traffic.samples import TAKE_A_PART, Sample, Scan, scan
 from headrace.scenarios.traffic.spacing import is_scattered, steps_of, usual_step
+from headrace.scenarios.traffic.sql_dumps import is_sql_dump, sql_table
 from headrace.scenarios.traffic.stretches import Rates
 from headrace.scenarios.traffic.tables import NO_ROWS, Table, text_table
-from headrace.scenarios.traffic.titles import names_count, names_rate
+from headrace.scenarios.traffic.titles import names_count, names_rate, names_traffic
 
 _NAME_THE_ZONE = "Name the zone, as in --timezone Europe/Berlin, or export in UTC."
 _PLAIN_TITLES = (["time", "value"], ["time", "rate"])
@@ -41,10 +42,16 @@ class Reading:
 def read_file(path: Path, request: Request) -> Reading:
     try:
         with opened(path) as file:
-            reader = _Reader(json_table(file) if is_json(file) else text_table(file), request)
+            reader = _Reader(_table(file), request)
     except (ConfigError, csv.Error) as error:
         raise ConfigError(f"{path}: {error}") from None
     return reader.reading(str(path))
+
+
+def _table(file: TextFile) -> Table:
+    if is_json(file):
+        return json_table(file)
+    return sql_table(file) if is_sql_dump(file) else text_table(file)
 
 
 def read_table(name: str, table: Table, request: Request) -> Reading:
@@ -67,11 +74,20 @@ class _Reader:
         self._stretches = self._part_of(series)
 
     def reading(self, name: str) -> Reading:
-        scenario, layout = Scenario(name, self._stretches), self._layout
+        layout = self._layout
         times = "each line" if layout.table.is_log else " and ".join(map(str, layout.time))
         values = ", ".join(f"{column} as {meaning}" for column, meaning in self._meanings.items())
         values = values or f"each row as one message, counted per {format_duration(self._scan.bin_seconds)}"
         only = f", for {', '.join(map(repr, layout.series))}" if layout.series else ""
+        try:
+            scenario = Scenario(name, self._stretches)
+        except ConfigError as error:
+            if self._layout.values and any(stretch.rate for stretch in self._stretches):
+                raise ConfigError(
+                    f"{error} It was read with times from {times}, and {values}. "
+                    "If that is wrong, use --values, --column or --time-column."
+                ) from None
+            raise ConfigError(f"{name}: not one message arrives, with {values}.") from None
         peak = max(scenario.stretches, key=lambda stretch: stretch.rate)
         summary = (
             f"Read {name}: times from {times}, and {values}{only}.",
@@ -116,7 +132,7 @@ class _Reader:
             names = sorted({name for labels in differing if len(labels) > 1 for name in labels})
             raise ConfigError(
                 f"holds {len(groups):,} series: {names!r:.300}. Pick one with --column, "
-                f"or add them up with --column {EVERY_SERIES}."
+                f"or add them up with --column {EVERY_SERIES}. {AS_EVENTS}"
             )
         if len(groups) > 1:
             self._warnings.append(f"{len(groups):,} series were added up.")
@@ -143,12 +159,21 @@ class _Reader:
         cells = [Cell(sample.line, sample.values[at]) for sample in samples]
         is_count = names_count(column.title) and not names_rate(column.title)
         amounts = read_amounts(cells, layout.table.separator, are_whole=is_count)
+        if is_count and layout.table.separator != ";" and may_have_thousands(cells):
+            self._warnings.append(
+                f"The points in {column} were read as decimal points. "
+                "If they separate thousands, export without them."
+            )
         filled = [amount for amount in amounts if amount]
         meaning = find_meaning(column, layout, filled, is_dated=is_dated)
         self._meanings[str(column)] = str(meaning)
-        # At one row a second, a rate and a count are the same.
-        if meaning.doubt and (set(steps_of(times)) != {1} or "--values total" in meaning.doubt):
+        # At one row a second, a rate and a count are the same. Among more columns, a row may be an event.
+        is_moot = set(steps_of(times)) == {1} and (
+            len(layout.table.titles) == 2 or names_traffic(column.title)
+        )
+        if meaning.doubt and (not is_moot or "total" in meaning.doubt):
             self._warnings.append(meaning.doubt)
+        self._warnings += doubts_about(column, layout, meaning)
         if is_dated and not layout.request.values and is_scattered(times):
             self._warnings.append(f"The times come at no fixed step. {AS_EVENTS}")
         if meaning.kind == "total":

@@ -21,6 +21,7 @@ NO_ROWS = "needs two rows or more of a time and a rate, such as 09:00,120. TOML 
 _SPACES = " "
 _SEARCHED = 500  # how far into a log's line its time can be
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|#+$)")  # but not a spreadsheet's #DIV/0!
+_LOG_HEADER = re.compile(r"#(?! ?Time:)")  # but MySQL's slow log starts each entry with "# Time:"
 _RULE = re.compile(r"[-+|=:\s\u2500-\u257f]*$")
 _WORD = re.compile(rf"{STAMP.pattern}|\S+(?: (?:[AP]M|\S*/\w+)(?<!\d)(?!\S))?", re.I)
 _BRACKETS = re.compile(r'"|@?\[|\]')
@@ -45,7 +46,8 @@ class Table:
     @cached_property
     def sample(self) -> list[Row]:
         """The first rows, from which the columns are told apart."""
-        return [row for row in islice(self.rows(), SAMPLE_ROWS) if not is_footer(row[1])]
+        rows = islice(self.rows(), SAMPLE_ROWS)
+        return [row for row in rows if not is_footer(row[1]) or any(map(is_date, row[1]))]
 
 
 def cell_at(cells: list[str], at: int) -> str:
@@ -193,5 +195,5 @@ def _is_only_time(cell: str) -> bool:
 def _log_rows(file: TextFile) -> Iterator[Row]:
     """A line with no time, such as one of a traceback, continues the line above it."""
     for number, line in enumerate(file.lines(), 1):
-        if found := STAMP.search(line[:_SEARCHED]):
+        if not _LOG_HEADER.match(line) and (found := STAMP.search(line[:_SEARCHED])):
             yield number, [found[0]]

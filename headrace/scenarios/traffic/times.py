@@ -11,7 +11,7 @@ from headrace.core.errors import ConfigError
 from headrace.core.units import parse_duration
 from headrace.scenarios.traffic.dates import CLOCK, DateReader, clock_seconds, is_date, is_day_first
 from headrace.scenarios.traffic.numbers import MAX_CELL, Cell, decimal_mark, read_number
-from headrace.scenarios.traffic.titles import time_unit
+from headrace.scenarios.traffic.titles import time_unit, words
 
 SAMPLE_ROWS = 200
 _CLOCK = re.compile(CLOCK, re.I)
@@ -100,7 +100,7 @@ def _number_reader(sample: list[Cell], title: str, separator: str) -> TimeReader
     for cell in sample:
         with suppress(ConfigError):
             numbers.append(number(cell))
-    unit, origin = _scale(numbers or [0], time_unit(title))
+    unit, origin = _scale(numbers or [0], title)
     is_dated = _EARLIEST_EPOCH <= (min(numbers, default=0) - origin) * unit < _LATEST_EPOCH
     digits = 3 if is_dated or unit >= 1e-3 else 6
 
@@ -113,16 +113,17 @@ def _number_reader(sample: list[Cell], title: str, separator: str) -> TimeReader
     return TimeReader(seconds, is_dated)
 
 
-def _scale(numbers: list[float], stated: float | None) -> tuple[float, float]:
+def _scale(numbers: list[float], title: str) -> tuple[float, float]:
     """The unit in seconds, and the number that stands for zero. A date's size outranks the title."""
-    least = min(numbers)
+    least, stated = min(numbers), time_unit(title)
     for floor, unit in _EPOCH_UNITS:
         if least > floor:
             return unit, 0
     if least >= _EARLIEST_EPOCH:
         return min(stated or 1, 1), 0
     is_day_number = _SPREADSHEET_DAYS[0] <= least and max(numbers) <= min(least + 366, _SPREADSHEET_DAYS[1])
-    if not stated and is_day_number and any(number % 1 for number in numbers):
+    has_clock = (not stated or stated >= 60) and any(number % 1 for number in numbers)
+    if is_day_number and (has_clock or words(title) in ("date", "day")):
         return _DAY, _SPREADSHEET_1970
     return stated or 1, 0
 

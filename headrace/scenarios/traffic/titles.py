@@ -5,7 +5,11 @@ import re
 from headrace.core.units import parse_duration
 
 _UNIT = r"(ms|s|m|h|msec|(?:millisecond|sec|second|min|minute|hr|hour|day)s?)\b"
-_PERIOD_IN_WORDS = re.compile(rf"(?:\bper\b|\b[rqt]p)\s*([1-9][0-9]{{0,3}})?\s*{_UNIT}")
+_PERIOD_IN_WORDS = re.compile(
+    rf"(?:\bper(?=min|sec|hour|\b)|\b(?:pro|par|por|each|every)\b|\b[rqtmec]p|\bop(?=m))"
+    rf"\s*([1-9][0-9]{{0,3}})?\s*{_UNIT}"
+)
+_PERIOD_AS_ADJECTIVE = {"minutely": 60.0, "hourly": 3600.0, "daily": 86_400.0}
 # After a slash the unit must end the name, since prod/ms-orders and /api/day are no rates.
 _PERIOD_AFTER_SLASH = re.compile(
     rf"(?:^|[\s(\[])[^/\s]*/\s*([1-9][0-9]{{0,3}})?\s*(?!ms\b){_UNIT}\.?(?:$|[\s)\]])"
@@ -21,7 +25,7 @@ _ID = re.compile(
 )
 _MEASURE = re.compile(
     r"(.* )?(duration|latency|elapsed|time|ms|bytes|size|length|status|code|amount|price|tokens|port|pid"
-    r"|priority|attempts?|retries|partition|offset|version|year|month|weekday)"
+    r"|priority|attempts?|retries|partition|offset|version|level|year|month|weekday)"
 )
 _MAX_TITLE = 500
 
@@ -29,6 +33,12 @@ _MAX_TITLE = 500
 def without_labels(title: str) -> str:
     """A series' name without its `{path="/day"}`."""
     return _LABELS.sub("", title[:_MAX_TITLE])
+
+
+def metric_name(title: str) -> str | None:
+    """Grafana titles a series that has no legend `{__name__="orders_total", queue="orders"}`."""
+    found = re.search(r'__name__="([^"]+)"', title[:_MAX_TITLE])
+    return found[1] if found else None
 
 
 def words(title: str) -> str:
@@ -40,7 +50,16 @@ def words(title: str) -> str:
 def period(title: str) -> float | None:
     """The seconds in `orders per minute`, `orders/5m` or `rps`."""
     found = _PERIOD_IN_WORDS.search(words(title)) or _PERIOD_AFTER_SLASH.search(without_labels(title).lower())
-    return parse_duration(f"{found[1] or 1}{found[2]}") if found else None
+    if found:
+        return parse_duration(f"{found[1] or 1}{found[2]}")
+    adjective = re.search(rf"\b({'|'.join(_PERIOD_AS_ADJECTIVE)}) (\w+ )?(rate|throughput)$", words(title))
+    return _PERIOD_AS_ADJECTIVE[adjective[1]] if adjective else None
+
+
+def window(title: str) -> float | None:
+    """The seconds in `count_5m`."""
+    found = re.search(rf"\b([1-9][0-9]{{0,3}}) ?(?!ms){_UNIT}\)?$", words(title))
+    return parse_duration(f"{found[1]}{found[2]}") if found else None
 
 
 def time_unit(title: str) -> float | None:
@@ -59,21 +78,29 @@ def names_arrival(title: str) -> bool:
 
 
 def names_id(title: str) -> bool:
-    return bool(_ID.fullmatch(words(title)))
+    return bool(_ID.fullmatch(words(title))) and not _is_pivot_count(title)
 
 
 def names_measure(title: str) -> bool:
     """Whether it describes one message, as its size or its status does."""
-    return bool(_MEASURE.fullmatch(re.sub(r"[()\[\]]", "", words(title)))) and not period(title)
+    is_measure = bool(_MEASURE.fullmatch(re.sub(r"[()\[\]]", "", words(title))))
+    return is_measure and not period(title) and not _is_pivot_count(title)
+
+
+def _is_pivot_count(title: str) -> bool:
+    """A spreadsheet's pivot table counts its rows by any column, as in `Count of id`."""
+    return bool(re.match(r"counta? of ", words(title)))
 
 
 def names_rate(title: str) -> bool:
-    return bool(re.search(r"\bi?rate(\b|\d)|\bderiv|\bthroughput\b", words(title)) or period(title))
+    """Before most words, `rate` is a part of a name, as in `rate-limiter`."""
+    rate = r"\bi?rate(\d|\b(?! (?!(per|of|avg|mean|max|min|minute|hour|day|sec)\b)[a-z]{3,}( |$)))"
+    return bool(re.search(rf"{rate}|\bderiv|\bthroughput\b", words(title)) or period(title))
 
 
 def names_count(title: str) -> bool:
     text = re.sub(r"[^a-z]+", " ", words(title)).strip()
-    counted = "count|counts|cnt|hits|views|pageviews|difference|anzahl"
+    counted = "counta?|counts|cnt|hits|views|pageviews|invocations|difference|anzahl"
     is_name = bool(re.match(r"\w+-", title))  # such as count-service
     return bool(
         re.fullmatch(rf"(.* )?({counted})", text)
@@ -86,5 +113,5 @@ def names_traffic(title: str) -> bool:
 
 
 def names_value(title: str) -> bool:
-    """Whether it is the column to take from several."""
-    return bool(re.match(r"(rate|value)\b|(doc )?(count|cnt)(\(.*\))?$", words(title)))
+    """Whether it is the column to take from several, as `rate` is and `rate_limited` is not."""
+    return bool(re.match(r"(rate|value)\b(?! (?!per\b)[a-z ]+$)|(doc )?(count|cnt)(\(.*\))?$", words(title)))
