@@ -253,7 +253,7 @@ EXPORTS = {
     "pg_dump of counts": rows("COPY public.stats (minute, count) FROM stdin;", "{time}+00\t{count}", "\\."),
     "sqlite dump of counts": rows(
         'BEGIN;\nCREATE TABLE s(\n  price decimal(9,2), "at" text,\n  count int, PRIMARY KEY (at, price));',
-        "INSERT INTO s VALUES(NULL,'{time}',{count});",
+        "INSERT INTO \"s\" VALUES(NULL,'{time}',{count});",
     ),
     "json lines": rows("", '{{"time": "{iso}", "count": {count}}}'),
 }

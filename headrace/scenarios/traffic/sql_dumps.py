@@ -9,6 +9,7 @@ from headrace.scenarios.traffic.lines import MAX_LINE, TextFile
 from headrace.scenarios.traffic.tables import NO_ROWS, Row, Table
 
 _SEARCHED = 100_000
+_QUOTES = '`"[]'
 _START = re.compile(
     r"\s*(--|/\*|\\\w|(SET|USE|PRAGMA|BEGIN|START|DROP|CREATE|LOCK|INSERT|REPLACE|COPY)\b)", re.I
 )
@@ -38,9 +39,10 @@ def sql_table(file: TextFile) -> Table:
     token = _MYSQL_TOKEN if "`" in table else _TOKEN
     if not (first := list(islice(_rows(file, table, token), 1))):
         raise ConfigError(NO_ROWS)
-    created = next((found[2] for found in _CREATE.finditer(head) if found[1] == table), "")
+    tables = {found[1].strip(_QUOTES): found[2] for found in _CREATE.finditer(head)}
+    created = tables.get(table.strip(_QUOTES), "")
     definitions = re.sub(r"\([^()]*\)|'[^']*'", "", listed or created).split(",")
-    titles = [each.split()[0].strip('`"[]()') for each in definitions if each.strip()]
+    titles = [each.split()[0].strip(_QUOTES) for each in definitions if each.strip()]
     width = len(first[0][1])
     return Table(titles[:width] if len(titles) >= width else [""] * width, lambda: _rows(file, table, token))
 
