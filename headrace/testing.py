@@ -13,11 +13,13 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 from headrace.amqp.properties import Properties
 from headrace.amqp.receiving import RawMessage
 from headrace.config import Config
+from headrace.config.root import given_or_loaded
 from headrace.core.bodies import decode_body, encode_body
 from headrace.core.errors import HeadraceError, did_you_mean
 from headrace.core.message import Message
 from headrace.core.outcomes import Ack, DeadLetter, Delay, Settled
 from headrace.core.tasks import cancel_the_rest, run_through_exits
+from headrace.engine.django_support import closing_connections
 from headrace.engine.failures import exception_of
 from headrace.engine.source import Delivery
 from headrace.publisher.outgoing import Outgoing, new_id
@@ -198,7 +200,7 @@ def _message(
 async def _run(
     worker: Worker, queue: str, messages: Sequence[Message], config: Config | None, options: _Options
 ) -> list[Result]:
-    config, sent, in_pool = config or Config.load(), list[Outgoing](), []
+    config, sent, in_pool = given_or_loaded(config), list[Outgoing](), []
     async with AsyncExitStack() as stack:
         if (record := options.get("record")) is not False:
             sent = stack.enter_context(recording(spares_entered=not record))
@@ -206,8 +208,14 @@ async def _run(
                 file = Path(stack.enter_context(TemporaryDirectory())) / "published"
                 stack.callback(lambda: sent.extend(_read_recorded(file)))
                 in_pool.append(partial(_record_to, file, not record))
-        overrides = options.get("overrides")
-        assembly = Assembly(application_of(worker), config, [queue], overrides=overrides, in_pool=in_pool)
+        assembly = Assembly(
+            application_of(worker),
+            config,
+            [queue],
+            overrides=options.get("overrides"),
+            in_pool=in_pool,
+            integrations=[lambda _, handler: closing_connections(handler.is_async)],
+        )
         await assembly.open(stack)
         stages = [partial(traced, queue)] if config.tracing.enabled else []
         settings = assembly.config.queue(queue).model_copy(update={"batch_wait": 0.0})
@@ -261,8 +269,19 @@ def _result(outcome: Settled, published: list[Published]) -> Result:
 
 
 def _in_new_loop(work: Coroutine[Any, Any, T]) -> T:
+    if _is_loop_running():
+        work.close()
+        raise RuntimeError("In async code, await deliver_async or deliver_batch_async.")
     with closing(asyncio.new_event_loop()) as loop:
         try:
             return run_through_exits(loop, loop.create_task(work), SystemExit)
         finally:
             cancel_the_rest(loop)
+
+
+def _is_loop_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -82,3 +82,15 @@ class Config(Section):
                     f"broker takes it back after {format_duration(self.broker.consumer_timeout)}. Lower "
                     "timeout, or raise the broker's consumer_timeout and state it as broker.consumer_timeout."
                 )
+
+
+def given_or_loaded(config: object) -> Config:
+    """The `config` argument of a public function. A wrong one is not quoted, since it may hold a password."""
+    if not config:
+        return Config.load()
+    if not isinstance(config, Config):
+        raise ConfigError(
+            f"config must be a Config, not a {type(config).__name__}. "
+            'Pass Config(broker={"url": ...}) for a URL, or Config.load(path) for a file.'
+        )
+    return config

@@ -8,7 +8,7 @@ from headrace.core.message import Message
 from headrace.engine.handler import Handler, Layer
 from headrace.engine.parsing import Parser, parser_for
 from headrace.engine.signatures import EMPTY, Parameter, Unresolved, parameters_of
-from headrace.engine.wiring import MESSAGE, MESSAGES, Providers, no_provider
+from headrace.engine.wiring import MESSAGE, MESSAGES, Providers
 
 BODY = "body"
 
@@ -22,6 +22,7 @@ class Arguments:
         self.providers: list[Layer] = []
         self.parse: Parser | None = None
         self._handler = handler
+        self._missing = providers.missing
         self._limit = max_expanded_size
         for parameter in self.parameters:
             if key := self._message_key(parameter):
@@ -45,7 +46,7 @@ class Arguments:
     def _take_required(self, candidates: list[Parameter]) -> None:
         body, *others = sorted(candidates, key=lambda each: self._parser(each) is None)
         if others and self._parser(others[-1]) is None:
-            raise self._error(no_provider(others[-1]))
+            raise self._error(self._missing(others[-1]))
         if others:
             names = ", ".join(map(str, candidates))
             raise ConfigError(
@@ -57,9 +58,9 @@ class Arguments:
         if self.parse:
             return
         if isinstance(body.hint, Unresolved):
-            raise self._error(no_provider(body))
+            raise self._error(self._missing(body))
         if self._handler.batching and _item(body.hint) is None:
-            raise self._error(f"a batch is a list, as in `rows: list[Row]`, and {no_provider(body)}")
+            raise self._error(f"a batch is a list, as in `rows: list[Row]`, and {self._missing(body)}")
         raise self._error(
             f"pydantic cannot read JSON into `{body}`, and there is no provider for it. For the body, use a "
             "model, a dataclass, dict, str or bytes, or give decode=. For a dependency, use @worker.provide."
@@ -76,7 +77,7 @@ class Arguments:
             self.keys[first.name] = BODY
             self.parse = lambda message: parse(message) if message.body else None
         elif isinstance(first.hint, Unresolved) and not {MESSAGE, MESSAGES} & {*self.keys.values()}:
-            raise self._error(no_provider(first))
+            raise self._error(self._missing(first))
 
     def _parser(self, parameter: Parameter) -> Parser | None:
         hint, decode = parameter.hint, self._handler.decode

@@ -56,6 +56,36 @@ def renew_connections() -> Iterator[None]:
         _close_old()
 
 
+def closing_connections(is_async: bool) -> Callable[[], Any] | None:
+    """Middleware for a test. Django cannot drop its database while a handler's thread is connected."""
+    if "django" not in sys.modules:
+        return None
+    return _close_after_async if is_async else _close_after
+
+
+def _close_after() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        _close_all()
+
+
+async def _close_after_async() -> AsyncIterator[None]:
+    from asgiref.sync import sync_to_async
+
+    try:
+        yield
+    finally:
+        await sync_to_async(_close_all)()
+
+
+def _close_all() -> None:
+    for connection in _open_connections():
+        if not connection.in_atomic_block:
+            with suppress(Exception):
+                connection.close()
+
+
 class SharedConnections:
     """The connections of the one thread in which Django runs the queries of all async handlers.
 

@@ -36,6 +36,7 @@ class Layer:
     function: Function
     role: Literal["Middleware", "Provider"]
     scope: Scope = "message"
+    is_override: bool = False  # a test's value in the place of a provider
 
     def __post_init__(self) -> None:
         if not callable(self.function):

@@ -54,7 +54,7 @@ def _json(adapter: TypeAdapter[Any], limit: int) -> Parser:
         try:
             return validate(_text(message, limit))
         except ValidationError as error:
-            advice = unknown_encoding(message.content_encoding) if _is_syntax(error) else ""
+            advice = _why_not_json(message) if _is_syntax(error) else ""
             raise InvalidBody(_summary(error) + advice) from None
 
     return parse
@@ -78,6 +78,14 @@ def _decoding(decode: Callable[[bytes], object], adapter: TypeAdapter[Any] | Non
             raise InvalidBody(_summary(error)) from None
 
     return parse
+
+
+def _why_not_json(message: Message) -> str:
+    if advice := unknown_encoding(message.content_encoding):
+        return advice
+    if message.content_type == "text/plain":
+        return ". It was sent as plain text, as a str is, and only a handler that takes str reads that."
+    return ""
 
 
 def _is_syntax(error: ValidationError) -> bool:

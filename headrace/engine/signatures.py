@@ -9,6 +9,7 @@ from operator import or_
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
+from headrace.core.errors import ConfigError
 from headrace.core.message import Message
 
 Function = Callable[..., Any]
@@ -16,6 +17,9 @@ Values = dict[Hashable, Any]
 """What is known during one call, by key: the message, the body, and what providers have given."""
 
 EMPTY: Any = inspect.Parameter.empty
+
+# The modules of `Depends` and its kin. Left alone, such a default would reach the handler as the value.
+_OTHER_INJECTORS = ("fastapi.params", "fast_depends.")
 
 _SIGNATURE_OPTIONS: dict[str, Any] = {}
 if sys.version_info >= (3, 14):
@@ -74,7 +78,7 @@ def code_of(function: Function) -> Function:
 def parameters_of(function: Function) -> list[Parameter]:
     """The parameters that can be given a value. Those that a partial has bound are left out."""
     bound = function.keywords if isinstance(function, partial) else {}
-    return [
+    parameters = [
         Parameter(
             name,
             Message
@@ -86,6 +90,14 @@ def parameters_of(function: Function) -> list[Parameter]:
         for name, each in inspect.signature(function, **_SIGNATURE_OPTIONS).parameters.items()
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and name not in bound
     ]
+    if not hasattr(function, "__wrapped__"):  # a decorator may be what fills them in
+        for each in parameters:
+            if type(each.default).__module__.startswith(_OTHER_INJECTORS):
+                raise ConfigError(
+                    f"{name_of(function)}: the default of `{each}` is for another framework to fill in. "
+                    "Remove it, and register what makes the value with @worker.provide."
+                )
+    return parameters
 
 
 def return_hint(function: Function) -> Any:

@@ -45,6 +45,25 @@ class Providers:
                         "Remove one, or add a provider to the worker whose handler asks for it."
                     )
                 return provider
+        return self._named_by_depends(parameter)
+
+    def missing(self, parameter: Parameter) -> str:
+        """Why nothing gives `parameter`, and what to do."""
+        if isinstance(parameter.hint, Unresolved):
+            return f"{parameter.name}: {parameter.hint.remedy}"
+        lack = f"there is no provider for `{parameter}`."
+        for hint, layer in self.by_type:
+            if _is_related(hint, without_none(parameter.hint)):
+                return f"{lack} {layer} gives {type_name(hint)}, and the two annotations must be the same."
+        return f"{lack} Add a function that returns it, with @worker.provide."
+
+    def _named_by_depends(self, parameter: Parameter) -> Layer | None:
+        """FastAPI's `Annotated[Session, Depends(session)]` fits if that very function is a provider."""
+        named = [getattr(each, "dependency", None) for each in getattr(parameter.hint, "__metadata__", ())]
+        for hint, layer in self.by_type:
+            if layer.function in named:
+                first = next(each for same, each in self.by_type if same == hint)
+                return first if first.is_override else layer
         return None
 
 
@@ -86,11 +105,17 @@ class Wiring:
         if provider:
             self.add(provider, (*askers, layer))
         elif parameter.is_required:
-            raise ConfigError(f"{layer}: {no_provider(parameter)}")
+            raise ConfigError(f"{layer}: {self._providers.missing(parameter)}")
         return provider
 
 
-def no_provider(parameter: Parameter) -> str:
-    if isinstance(parameter.hint, Unresolved):
-        return f"{parameter.name}: {parameter.hint.remedy}"
-    return f"there is no provider for `{parameter}`. Add a function that returns it, with @worker.provide."
+def _is_related(given: Any, wanted: Any) -> bool:
+    """Whether they differ only as a subclass, a type argument or `Annotated` makes them."""
+    first, second = _class_of(given), _class_of(wanted)
+    return first is not None and second in first.__mro__
+
+
+def _class_of(hint: Any) -> type | None:
+    while not isinstance(hint, type) and hasattr(hint, "__origin__"):
+        hint = hint.__origin__
+    return hint if isinstance(hint, type) else None

@@ -6,6 +6,7 @@ import weakref
 from contextlib import suppress
 
 from headrace.config import Config
+from headrace.config.root import given_or_loaded
 from headrace.core.errors import ConfigError
 from headrace.publisher.outgoing import Duration, seconds
 from headrace.publisher.recording import Recorder, active_recorder
@@ -23,7 +24,7 @@ class Sessions:
         timeout = timeout if isinstance(timeout, int | float) else seconds("timeout", timeout)
         if window < 1 or not timeout > 0:
             raise ConfigError(f"window and timeout must be more than 0, not {window!r} and {timeout!r}.")
-        self.config = config or Config.load()
+        self.config = given_or_loaded(config)
         self.timeout = timeout
         self.is_closed = self.is_entered = False
         self._window = window

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, closing
 from functools import partial
+from inspect import isfunction
 from itertools import combinations
 from typing import Any
 
@@ -15,7 +16,7 @@ from headrace.engine.routing import Routes, refusing_others
 from headrace.engine.signatures import Function, Values, name_of, type_name
 from headrace.engine.wiring import Providers
 from headrace.publisher import Publisher, SyncPublisher
-from headrace.worker.application import Application, Registered
+from headrace.worker.application import Application, Integration, Registered
 from headrace.worker.built_in_middleware import built_in_middleware
 from headrace.worker.scheduling import with_batching
 
@@ -23,8 +24,8 @@ from headrace.worker.scheduling import with_batching
 class Assembly:
     """Making one finds every mistake in the handlers of `queues`. Await `open` before the first message.
 
-    A test gives `overrides`, which are values by their type or provider, and middleware to run `in_pool`
-    processes. `config` gains the batches' sizes.
+    A test gives `overrides`, which are values by their type or provider, middleware to run `in_pool`
+    processes, and `integrations` beside the application's. `config` gains the batches' sizes.
     """
 
     def __init__(
@@ -35,15 +36,23 @@ class Assembly:
         *,
         overrides: Mapping[Any, object] | None = None,
         in_pool: Sequence[Function] = (),
+        integrations: Sequence[Integration] = (),
     ) -> None:
         self.config = config
         self._application = application
         self._in_pool = in_pool
+        self._integrations = [
+            *integrations,
+            *(make for each in application.tree() for make in each.integrations),
+        ]
         self._shared: Values = {}
         self._provided = {each: _typed(each.providers) for each in application.tree()}
         types = {layer.function: hint for typed in self._provided.values() for hint, layer in typed}
+        for key in overrides or ():
+            if (isinstance(key, str) or isfunction(key)) and key not in types:
+                raise ConfigError(f"overrides: {key!r} is neither a type nor a provider of this worker.")
         self._overrides = [
-            (types.get(key, key), Layer(partial(_given, value), "Provider", "worker"))
+            (types.get(key, key), Layer(partial(_given, value), "Provider", "worker", is_override=True))
             for key, value in (overrides or {}).items()
         ]
         self._publisher = Layer(partial(_publisher, config), "Provider", "worker")
@@ -72,7 +81,7 @@ class Assembly:
 
     def _call(self, registered: Registered) -> Call:
         queue, handler, owners = registered.queue, registered.handler, registered.owners
-        integrated = [make(queue, handler) for each in self._application.tree() for make in each.integrations]
+        integrated = [make(queue, handler) for make in self._integrations]
         built_in = built_in_middleware(self.config, queue, handler)
         settings = self.config.queue(queue)
         in_pool = self._in_pool if settings.workload == "cpu" and not handler.is_async else ()

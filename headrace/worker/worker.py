@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar, get_args, overload
 from headrace.config import Config
 from headrace.config.bus import check_pattern
 from headrace.config.fields import check_queue_name
+from headrace.config.root import given_or_loaded
 from headrace.core.errors import ConfigError
 from headrace.core.workloads import PROTOCOL_LIMIT
 from headrace.engine.handler import Batching, Handler, Layer, Scope
@@ -129,7 +130,7 @@ class Worker:
         """
         from headrace.worker.runtime import Runtime
 
-        await Runtime(self._application, config or Config.load(), queues).run()
+        await Runtime(self._application, given_or_loaded(config), queues).run()
 
     def _registering(
         self,

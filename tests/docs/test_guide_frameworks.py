@@ -79,31 +79,48 @@ def test_a_django_view_publishes_an_order_that_a_worker_confirms(vhost, project)
         assert worker.stop() == 0 and "concurrency 4" in worker.output()
 
 
+ASYNC_TEST = """
+    def test_an_async_handler(self):
+        @worker.handler("counts")
+        async def count() -> int:
+            return await Order.objects.acount()
+
+        self.assertEqual(deliver(worker, "counts", None).value, 0)
+"""
+
+
 def test_the_test_of_the_django_guide_passes_and_lets_its_database_be_dropped(project):
+    with (project / "shop/tests.py").open("a") as tests:
+        tests.write(ASYNC_TEST)
     with Postgres() as postgres:
         database = psycopg.conninfo.conninfo_to_dict(postgres.url())
         keys = {"ENGINE": "django.db.backends.postgresql", "NAME": database.pop("dbname")}
         with (project / "mysite/settings.py").open("a") as settings:
             settings.write(f'DATABASES["default"] |= {keys | {"OPTIONS": database}}\n')
-        assert "Found 1 test" in python(project, "manage.py", "test")
+        assert "Found 2 test" in python(project, "manage.py", "test")
 
 
-def test_sentry_gets_the_failure_with_its_user(tmp_path):
+PRINTING_EVENTS = """
+import json, sentry_sdk
+from errors import worker
+
+class Printing(sentry_sdk.transport.Transport):
+    def capture_envelope(self, envelope):
+        if event := envelope.get_event():
+            print("Event", json.dumps(event))
+
+sentry_sdk.get_client().transport = Printing()
+"""
+
+
+def test_sentry_gets_the_failure_with_its_user(vhost, tmp_path):
     save_files("guides/tracing.md", tmp_path)
-    program = """if True:
-        import json, sentry_sdk
-        from errors import worker
-        from headrace.testing import deliver
-
-        class Printing(sentry_sdk.transport.Transport):
-            def capture_envelope(self, envelope):
-                if event := envelope.get_event():
-                    print(json.dumps(event))
-
-        sentry_sdk.get_client().transport = Printing()
-        deliver(worker, "orders", {"customer": 7})
-    """
-    event = json.loads(python(tmp_path, "-c", program))
+    (tmp_path / "printing.py").write_text(PRINTING_EVENTS)
+    with worker_running("printing:worker", tmp_path, vhost.env()) as worker:
+        with SyncPublisher(vhost.config()) as publisher:
+            publisher.publish("orders", {"customer": 7})
+        settled(worker, retry=1)
+    [event] = [json.loads(line[6:]) for line in worker.output().splitlines() if line.startswith("Event ")]
     assert (event["user"]["id"], event["tags"]["headrace.queue"]) == (7, "orders")
     assert event["exception"]["values"][0]["value"] == "the card was declined"
 

@@ -2,13 +2,17 @@ import json
 import sys
 from contextlib import closing
 from pathlib import Path
+from typing import Annotated
 
 import pytest
+from fastapi import Depends
 
+from headrace import ConfigError, Worker
 from headrace.local import http
 from headrace.local.ports import HOST, free_port, is_listening, release_port
 from headrace.local.process import Process
 from headrace.local.workers import WorkerGroup, WorkerProcess
+from headrace.testing import deliver
 from tests.support.waiting import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fastapi"
@@ -43,3 +47,41 @@ def test_the_example_takes_an_order_before_any_worker_runs_and_quotes_prices(
         server.stop()
         assert "Traceback" not in server.output()
     release_port(port)
+
+
+def test_a_depends_default_is_refused_in_a_handler_and_in_a_provider():
+    worker = Worker()
+
+    def session(engine: Path = Depends(Path)) -> Path: ...  # noqa: B008
+
+    with pytest.raises(ConfigError, match=r"`engine: Path` is for another framework.*@worker.provide"):
+        worker.handler("q")(session)
+
+    @worker.handler("q")
+    def handle(db: Path): ...
+
+    worker.provide(session)
+    with pytest.raises(ConfigError, match="another framework"):
+        deliver(worker, "q", b"")
+
+
+def test_an_annotated_depends_gets_the_provider_that_it_names_or_its_override():
+    worker = Worker()
+
+    @worker.provide
+    def primary() -> Path:
+        return Path("primary")
+
+    def replica() -> Path: ...
+
+    @worker.handler("q")
+    def write(db: Annotated[Path, Depends(primary)]):
+        return db
+
+    @worker.handler("other")
+    def read(body: dict, db: Annotated[Path, Depends(replica)]): ...
+
+    assert deliver(worker, "q", b"").value == Path("primary")
+    assert deliver(worker, "q", b"", overrides={primary: "fake"}).value == "fake"
+    with pytest.raises(ConfigError, match="no provider"):
+        deliver(worker, "other", {})

@@ -3,9 +3,9 @@
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
-from headrace.local.workers import WorkerGroup
+from headrace.local.workers import WorkerProcess
 from tests.support.pages import blocks
 from tests.support.waiting import until
 
@@ -31,8 +31,8 @@ def python(folder, *args, env=None):
 @contextmanager
 def worker_running(target, folder, env):
     """`headrace run`, consuming inside the block and stopped cleanly after it."""
-    with WorkerGroup(target, env=env, cwd=folder) as fleet:
-        worker = fleet.start()
+    log = folder / f"{target.partition(':')[0]}.log"
+    with closing(WorkerProcess(["run", target], log=log, env=env, cwd=folder)) as worker:
         worker.wait_ready()
         yield worker
         assert worker.stop() == 0, worker.output()
