@@ -1,5 +1,8 @@
 """Batching of acks, without letting a slow message hold a finished one back."""
 
+import math
+from bisect import bisect
+
 
 class Acks:
     """The delivery tags of one channel. Tags must be opened in rising order."""
@@ -17,10 +20,12 @@ class Acks:
     def any_open(self) -> bool:
         return bool(self._open)
 
-    def finish(self, tag: int) -> None:
-        """`tag` is to be acked by the next batch."""
-        del self._open[tag]
-        self._finished.append(tag)
+    def finish(self, tag: int) -> bool:
+        """`tag` is to be acked by the next batch. False, and nothing changes, unless it is open."""
+        if is_open := tag in self._open:
+            del self._open[tag]
+            self._finished.append(tag)
+        return is_open
 
     def finish_all(self, tags: list[int]) -> bool:
         """False, and nothing changes, unless all are open."""
@@ -40,7 +45,7 @@ class Acks:
         A multiple-ack covers unfinished tags too, so it goes only up to the oldest open one.
         """
         finished, self._finished = self._finished, []
-        oldest = next(iter(self._open), None)
-        covered = [tag for tag in finished if oldest is None or tag < oldest]
-        singles = [(tag, False) for tag in finished if oldest is not None and tag > oldest]
-        return [(max(covered), True), *singles] if covered else singles
+        finished.sort()
+        covered = bisect(finished, next(iter(self._open), math.inf))
+        singles = [(tag, False) for tag in finished[covered:]]
+        return [(finished[covered - 1], True), *singles] if covered else singles

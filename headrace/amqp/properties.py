@@ -27,6 +27,7 @@ _FLAGS = {name: 0x8000 >> position for position, name in enumerate(_ORDER)}
 _NUMBER_SIZES = {"delivery_mode": 1, "priority": 1, "timestamp": 8}
 _ENQUEUED_AT = table.short_string(names.ENQUEUED_AT) + b"l"
 _PERSISTENT = b"\x02"
+_from_bytes = int.from_bytes  # looking it up takes as long as calling it
 
 
 class Properties:
@@ -201,9 +202,8 @@ def enqueued_at(encoded: bytes) -> float | None:
 
     This runs for every message and feeds only a metric, so it searches instead of parsing.
     """
-    if (position := encoded.find(_ENQUEUED_AT)) >= 0:
-        position += len(_ENQUEUED_AT)
-        return int.from_bytes(encoded[position : position + 8]) / 1000
+    if after := encoded.partition(_ENQUEUED_AT)[2]:
+        return _from_bytes(after[:8]) / 1000
     moment: float = int.from_bytes(find_field(encoded, "timestamp") or b"")
     while moment > 1e11:  # milliseconds, microseconds or nanoseconds
         moment /= 1000

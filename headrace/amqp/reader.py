@@ -22,8 +22,9 @@ CONNECTION_CLOSE = b"\x00\x0a\x00\x32"
 _WITH_CONTENT = {DELIVER, GET_OK, RETURN}
 _WITHOUT_CONTENT = {GET_EMPTY, ACK, NACK}
 _CLOSES = {CHANNEL_CLOSE, CONNECTION_CLOSE}
-_HEADER_START = struct.Struct(">BHI4xQ")  # a header frame up to its properties
-_BETWEEN = struct.Struct(">BBHI")  # the end of one frame and the start of the next
+_METHOD_START = struct.Struct(">BHI4s")  # a method frame up to its arguments
+_HEADER_START = struct.Struct(">BBHI4xQ")  # the end of one frame, and a header frame up to its properties
+_BODY_START = struct.Struct(">BBHI")  # the end of one frame and the start of the next
 
 
 class NotAmqp(Exception):
@@ -60,7 +61,7 @@ class FrameReader:
         data = self._rest + data
         passed = []
         position, length = 0, len(data)
-        while position + START.size <= length:
+        while (position := self._lift_deliveries(data, position)) + START.size <= length:
             kind, channel, size = START.unpack_from(data, position)
             if not METHOD <= kind <= BODY and kind != HEARTBEAT:
                 raise NotAmqp(f"frame type {kind}")
@@ -71,9 +72,7 @@ class FrameReader:
             if data[end] != END:
                 raise NotAmqp("no end-of-frame marker")
             if kind == METHOD:
-                if after := self._lift_whole(data, channel, start, end):
-                    end = after
-                elif not self._lift_method(channel, data[start:end]):
+                if not self._lift_method(channel, data[start:end]):
                     passed.append(data[position : end + 1])
             elif kind == HEARTBEAT:
                 passed.append(data[position : end + 1])
@@ -83,30 +82,41 @@ class FrameReader:
         self._rest = data[position:]
         return b"".join(passed)
 
-    def _lift_whole(self, data: bytes, channel: int, start: int, end: int) -> int:
-        """Lift the usual delivery, whose three frames have all arrived, in one step.
+    def _lift_deliveries(self, data: bytes, position: int) -> int:
+        """Lift the usual deliveries, which have arrived whole as three frames, each in one step.
 
-        Returns where it ends, or 0 to leave the method frame at `data[start:end]` to the general way.
+        Returns the position of the first frame that is something else, which is left to the general way.
+        A frame's payload begins 7 bytes after its start, and so 8 after the end marker of the frame before.
+        The properties begin 12 bytes into the header's payload. These are literals, for speed.
         """
-        if not data.startswith(DELIVER, start, end) or len(data) < end + 1 + _HEADER_START.size:
-            return 0
-        kind, header_channel, size, body_size = _HEADER_START.unpack_from(data, end + 1)
-        header_end = end + 1 + START.size + size
-        body_start = header_end + 1 + START.size
-        body_end: int = body_start + body_size
-        if (
-            body_end >= len(data)
-            or (kind, header_channel) != (HEADER, channel)
-            or _BETWEEN.unpack_from(data, header_end) != (END, BODY, channel, body_size)
-            or data[body_end] != END
-            or not body_size
-            or size < CONTENT_HEADER_SIZE
-        ):
-            return 0
-        if sink := self._sinks.get(channel):
-            properties = data[end + 1 + _HEADER_START.size : header_end]
-            sink.on_frames(data[start:end], properties, data[body_start:body_end])
-        return body_end
+        length = len(data)
+        while position + 11 <= length:
+            kind, channel, size, name = _METHOD_START.unpack_from(data, position)
+            method_end = position + 7 + size
+            if name != DELIVER or kind != METHOD or method_end + 20 > length:
+                break
+            end, kind, header_channel, size, body_size = _HEADER_START.unpack_from(data, method_end)
+            header_end = method_end + 8 + size
+            body_end = header_end + 8 + body_size
+            if (
+                body_end >= length
+                or end != END
+                or kind != HEADER
+                or header_channel != channel
+                or size < CONTENT_HEADER_SIZE
+                or not body_size
+                or _BODY_START.unpack_from(data, header_end) != (END, BODY, channel, body_size)
+                or data[body_end] != END
+            ):
+                break
+            if sink := self._sinks.get(channel):
+                sink.on_frames(
+                    data[position + 7 : method_end],
+                    data[method_end + 20 : header_end],
+                    data[header_end + 8 : body_end],
+                )
+            position = body_end + 1
+        return position
 
     def _lift_method(self, channel: int, method: bytes) -> bool:
         name = method[:4]

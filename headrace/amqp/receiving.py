@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import re
+import struct
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,6 +19,8 @@ from headrace.core.message import Message, envelope_of
 
 _RENAMED = {"CC", names.CC}
 _NUMBERS = {"delivery_mode", "priority", "timestamp"}
+_TAG_AND_FLAG = struct.Struct(">Q?").unpack_from
+_FIND_MARK = re.compile("|".join(names.MARKS).encode()).search
 _BURST = 16
 _BURST_SECONDS = 2
 _UNNOTICED_SECONDS = 60
@@ -28,12 +32,15 @@ class RawMessage:
     Its tag means something only on the channel that it came on.
     """
 
-    __slots__ = ("_route", "body", "channel", "properties", "redelivered", "tag")
+    __slots__ = ("_route", "body", "channel", "is_marked", "properties", "redelivered", "tag")
+
+    tag: int
+    redelivered: bool
 
     def __init__(self, channel: "ReceivingChannel", arguments: bytes, properties: bytes, body: bytes) -> None:
         self.channel = channel
-        self.tag = int.from_bytes(arguments[:8])
-        self.redelivered = arguments[8] == 1
+        self.tag, self.redelivered = _TAG_AND_FLAG(arguments)
+        self.is_marked = _FIND_MARK(properties) is not None
         self._route = arguments
         self.properties = properties
         self.body = body
@@ -160,8 +167,7 @@ class ReceivingChannel(Channel):
 
     def ack(self, message: RawMessage) -> bool:
         """False if the message is no longer held: it was settled before, or its channel is gone."""
-        if held := self.is_open and self._acks.is_open(message.tag):
-            self._acks.finish(message.tag)
+        if held := self.is_open and self._acks.finish(message.tag):
             self._flush_soon()
         return held
 
@@ -206,7 +212,7 @@ class ReceivingChannel(Channel):
     def on_frames(self, method: bytes, properties: bytes, body: bytes) -> None:
         if not self.is_open and not method.startswith(reader.CHANNEL_CLOSE):
             return
-        if method.startswith(reader.DELIVER):
+        if method[:4] == reader.DELIVER:
             delivery = RawMessage(self, method[5 + method[4] :], properties, body)  # past the consumer tag
             self._acks.open(delivery.tag)
             self._receive(delivery)

@@ -16,7 +16,6 @@ from headrace.telemetry import metrics
 # One lost consumer is an ordinary event. A message that was held by two may be what killed them.
 SUSPECT_AFTER_RETURNS = 2
 _CLOCK_TOLERANCE = 0.25
-_NOT_BEFORE = names.NOT_BEFORE.encode()
 
 
 class Intake:
@@ -43,8 +42,7 @@ class Intake:
         if self.identify:
             self.identify(raw)
         delivery = kind(raw, self._settlement)
-        is_unusual = raw.redelivered or raw.properties.find(_NOT_BEFORE) >= 0
-        if is_unusual and (outcome := self._instead(raw, delivery)):
+        if (raw.redelivered or raw.is_marked) and (outcome := self._instead(raw, delivery)):
             self._scheduler.settle(delivery, outcome)
         else:
             self._scheduler.offer(delivery)

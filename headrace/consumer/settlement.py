@@ -41,7 +41,6 @@ log = logging.getLogger("headrace")
 
 _ISOLATE_SECONDS = 5.0
 _TRACEBACK_BYTES = 4000
-_EXPIRES_AT = names.EXPIRES_AT.encode()
 
 
 class QueueDelivery(Delivery):
@@ -55,8 +54,7 @@ class QueueDelivery(Delivery):
         self.message = Message(raw)
         self.raw = raw
         self._settlement = settlement
-        expires = raw.properties.find(_EXPIRES_AT) >= 0
-        self.expires_at = names.as_count(raw.header(names.EXPIRES_AT)) / 1000 if expires else 0
+        self.expires_at = names.as_count(raw.header(names.EXPIRES_AT)) / 1000 if raw.is_marked else 0
 
     @property
     def is_held(self) -> bool:
@@ -96,17 +94,17 @@ class Settlement:
         self._counters = {
             kind: metrics.MESSAGES.labels(queue, name) for kind, name in metrics.SETTLED.items()
         }
-        self._acked = self._counters[Ack]
+        self._acked = metrics.MESSAGES.tally(queue, metrics.SETTLED[Ack])
         self._stale = metrics.MESSAGES.labels(queue, "stale")
 
     def ack_at_once(self, raw: RawMessage) -> bool:
         if is_acked := not raw.channel.is_silent and raw.channel.ack(raw):
-            self._acked.inc()
+            self._acked.count += 1
         return is_acked
 
     def ack_together(self, batch: Sequence[RawMessage]) -> bool:
         if is_acked := not batch[0].channel.is_silent and batch[0].channel.ack_all(batch):
-            self._acked.inc(len(batch))
+            self._acked.count += len(batch)
         return is_acked
 
     async def settle(self, delivery: QueueDelivery, outcome: Settled) -> Postpone | None:

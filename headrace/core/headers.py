@@ -21,6 +21,8 @@ EXPIRATION = "x-headrace-expiration"
 DELIVERY_COUNT = "x-delivery-count"
 ACQUIRED_COUNT = "x-acquired-count"  # from RabbitMQ 4.3, where it alone counts a consumer timeout
 
+# These change whether or how a message is run. Most messages have none, which one search shows.
+MARKS = (NOT_BEFORE, EXPIRES_AT, JOB)
 # The record of a message's attempts. It does not pass to a new or a redriven message.
 HISTORY = (ATTEMPT, NOT_BEFORE, REDELIVERED, CRASHES, REASON, ERROR, TRACEBACK, FAILED_AT)
 # The broker's record of one stored message. RabbitMQ 3.13 drops a copy with x-death as a cycle.

@@ -29,6 +29,10 @@ class Envelope(Protocol):
     @property
     def redelivered(self) -> bool: ...
 
+    @property
+    def is_marked(self) -> bool:
+        """False only if it has none of the headers in `headers.MARKS`."""
+
     def field(self, name: str) -> str | None:
         """A property such as `message_id`, or None if the producer set none. A number comes as its digits."""
 

@@ -35,6 +35,12 @@ class Arguments:
         else:
             self._take_optional()
 
+    @property
+    def is_body_only(self) -> bool:
+        """Whether the body is the one argument, and is passed first and by position."""
+        first = self.parameters[0] if self.parameters else None
+        return first is not None and first.by_position and self.keys == {first.name: BODY}
+
     def _message_key(self, parameter: Parameter) -> str | None:
         if not self._handler.batching:
             return MESSAGE if parameter.hint is Message else None

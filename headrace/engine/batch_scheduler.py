@@ -59,7 +59,9 @@ class BatchScheduler(Scheduler):
 
     def offer(self, delivery: Delivery, *, first: bool = False) -> None:
         delivery.started_at = 0 if first else time.monotonic()  # until it starts, the time of its arrival
-        if self._timer and not first and len(self._waiting) + 1 < self._size and not self._giving_back:
+        # It changes nothing if it leaves the batch short while a timer waits for that, or finds no free slot.
+        is_short = self._timer and len(self._waiting) + 1 < self._size
+        if (is_short or self._batches >= self.concurrency) and not (first or self._giving_back):
             self._waiting.append(delivery)
         else:
             super().offer(delivery, first=first)
@@ -76,9 +78,8 @@ class BatchScheduler(Scheduler):
             if self._turns and not self._turns.take():
                 return
             most = min(1 if self._pauses else self._size, len(self._waiting))
-            batch = [self._waiting.popleft()]
-            batch += [self._waiting.popleft() for _ in range(most - 1) if not self._sets_first_aside()]
-            self._start(*batch)
+            take = self._waiting.popleft
+            self._start(take(), *[take() for _ in range(most - 1) if not self._sets_first_aside()])
 
     def _has_room(self) -> bool:
         if self._batches + len(self._overdue) >= self.concurrency or self._held or not self._may_call():
@@ -108,9 +109,9 @@ class BatchScheduler(Scheduler):
         by_message = {delivery.message: delivery for delivery in batch}
         now, task = time.monotonic(), self._spawn(self._run_batch(by_message))
         self._batches += 1
+        self._running |= dict.fromkeys(batch, task)
         for delivery in batch:
             delivery.started_at = now
-            self._running[delivery] = task
         if self._ordered:
             self._last_batch = {delivery: position for position, delivery in enumerate(batch)}
 

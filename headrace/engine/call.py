@@ -71,6 +71,9 @@ class Call:
         """Whether middleware or providers are to hear of a timeout, and have the last word on it."""
         self.has_shared_layers = bool(inner.shared)
         self.has_outer_layers = bool(self._outer.layers)
+        # The usual handler, an `async def` that takes only the body, is called with no steps in between.
+        is_usual = handler.is_async and not (self.has_layers or handler.batching)
+        self._parse_only = self.arguments.parse if is_usual and self.arguments.is_body_only else None
 
     def __reduce__(self) -> tuple[object, ...]:
         """Only what runs in a pool process is sent to it."""
@@ -90,6 +93,8 @@ class Call:
 
     def run(self, message: Message, overdue: Overdue) -> Any:
         """Call the handler, here. For an `async def`, the result is an awaitable."""
+        if self._parse_only:
+            return self.handler.function(self._parse_only(message))
         if self.has_layers:
             known = _outer_values.get() if self.has_outer_layers and self.place == "thread" else self._shared
             running = run_steps(self._steps, self._values(known, message), overdue)

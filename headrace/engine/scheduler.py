@@ -171,7 +171,8 @@ class Scheduler:
         # The ack is queued before the next task is, so it is on the wire before that handler can crash us.
         if self._running.pop(delivery, None) and not self._abandoned:
             self.settle(delivery, outcome)
-            self._start_waiting()
+            if self._waiting:
+                self._start_waiting()
 
     def settle(self, delivery: Delivery, outcome: Outcome) -> None:
         """Carry an outcome out. A source also calls this for a message that is not going to run."""

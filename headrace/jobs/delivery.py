@@ -25,6 +25,7 @@ class JobEnvelope:
     own_headers: str | None
     priority: int
     due_at: float
+    is_marked: bool = True
 
     def field(self, name: str) -> str | None:
         if name == "message_id":

@@ -7,6 +7,7 @@ from prometheus_client import Counter, Gauge
 
 from headrace.core.outcomes import Ack, DeadLetter, Defer, Delay, GiveBack, Isolate
 from headrace.telemetry.histogram import QueueHistogram
+from headrace.telemetry.tally import TalliedCounter
 
 SETTLED = {
     Ack: "ack",
@@ -23,7 +24,7 @@ STALLS = ("handlers", "loop", "source", "settlement", "dependency", "isolation",
 
 _QUEUE = ["queue"]
 
-MESSAGES = Counter("headrace_messages", "Deliveries, by how they were settled.", ["queue", "outcome"])
+MESSAGES = TalliedCounter("headrace_messages", "Deliveries, by how they were settled.", ["queue", "outcome"])
 FAILURES = Counter("headrace_failures", "Failed attempts, by reason.", ["queue", "reason"])
 REDELIVERIES = Counter("headrace_redeliveries", "Deliveries that a consumer had held before.", _QUEUE)
 HANDLER_SECONDS = QueueHistogram("headrace_handler_seconds", "Time in the handler.")

@@ -10,7 +10,7 @@ from uuid import UUID
 from headrace.config import Config
 from headrace.config.jobs import missing_url
 from headrace.core.job_marks import job_of
-from headrace.core.message import Message
+from headrace.core.message import Message, envelope_of
 from headrace.core.outcomes import Attempt, DeadLetter, Delay, Outcome
 from headrace.core.pauses import PauseStore
 from headrace.core.timing import Throttle
@@ -75,10 +75,10 @@ def reporting_to_sentry(queue: str, attempt: Attempt) -> Attempt:
 
 
 def with_jobs(jobs: Jobs, queue: str, interrupt: Interrupt, attempt: Attempt) -> Attempt:
-    """Pass the message of a job to `jobs`. A plain message pays only for the search of one header."""
+    """Pass the message of a job to `jobs`."""
 
     def run(message: Message) -> Awaitable[Outcome]:
-        if job := job_of(queue, message):
+        if envelope_of(message).is_marked and (job := job_of(queue, message)):
             return jobs.run(queue, attempt, interrupt, message, *job)
         return attempt(message)
 

@@ -2,6 +2,7 @@ from prometheus_client import CollectorRegistry, Histogram
 
 from headrace.telemetry import metrics
 from headrace.telemetry.histogram import _BOUNDS
+from headrace.telemetry.tally import TalliedCounter
 
 
 def test_our_histogram_gives_the_samples_that_prometheus_client_s_would():
@@ -17,3 +18,13 @@ def test_our_histogram_gives_the_samples_that_prometheus_client_s_would():
         return [(each.name, each.labels, each.value) for each in own if each.name != f"{name}_created"]
 
     assert samples(metrics.HANDLER_SECONDS) == samples(theirs)
+
+
+def test_a_tally_is_added_to_its_counter_once_however_often_it_is_scraped():
+    registry = CollectorRegistry()
+    counter = TalliedCounter("settled", "", ["queue"], registry=registry)
+    counter.labels("q").inc()
+    counter.tally("q").count += 2
+    assert [registry.get_sample_value("settled_total", {"queue": "q"}) for _ in range(2)] == [3, 3]
+    counter.tally("q").count += 4
+    assert registry.get_sample_value("settled_total", {"queue": "q"}) == 7
