@@ -107,7 +107,12 @@ class Saturation:
             helped = _exceeds(level, earlier, 1 + (growth - 1) * share, newer=level)
             if helped is None:
                 return
-            (self._lift if helped else self._grew_in_vain)(level)
+            if helped:
+                self._lift(level)
+                # A growth can help and still end past the dependency's limit, where each pod does less.
+                self._per_pod = max(self._per_pod, earlier.throughput / earlier.pods)
+            else:
+                self._grew_in_vain(level)
         elif growth * _NOTICEABLE <= 1 and level.pods < self.limit * _NOTICEABLE < math.inf:
             lost = _exceeds(earlier, level, _NOTICEABLE, newer=level)
             if lost is None:

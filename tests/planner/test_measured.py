@@ -56,3 +56,10 @@ def test_a_full_queue_hides_its_arrivals_and_still_gets_its_pods():
 
 def test_no_more_pods_run_than_a_limit_on_the_whole_fleet_keeps_busy():
     assert run(load("spike"), queue={"fleet_rate_limit": "900/s"}).peak_replicas == 7
+
+
+def test_a_growth_that_helped_and_still_overshot_does_not_keep_the_fleet_at_its_ceiling():
+    # The first growth ends at the ceiling, and 29 pods are enough to saturate the dependency.
+    scenario = steps((300, 800), (1200, 4000), (1500, 400), dependency_capacity=2150)
+    line = run(scenario, 0.2)
+    assert line.pod_seconds < 1.4 * work(scenario, 0.2)
