@@ -58,12 +58,14 @@ class ArrivalMeter:
 
     def _counts(self, span: float) -> tuple[float, float, float]:
         now = self._times[-1]
-        first, second, third = (self._total_at(now - back * span) for back in (3, 2, 1))
+        first = self._total_at(now - 3 * span)
+        second = self._total_at(now - 2 * span)
+        third = self._total_at(now - span)
         return second - first, third - second, self._totals[-1] - third
 
     def _total_at(self, time: float) -> float:
         times, totals = self._times, self._totals
-        after = max(1, bisect_right(times, time))
+        after = bisect_right(times, time, 1)
         share = (time - times[after - 1]) / (times[after] - times[after - 1])
         return totals[after - 1] + share * (totals[after] - totals[after - 1])
 

@@ -18,6 +18,7 @@ _LEISURE_REACTIONS = 2
 _AT_LIMIT = 0.9
 
 Number = TypeVar("Number", float, Any)
+_Decision = tuple[float, Callable[[], str]]  # a number of pods, and a function that gives the reason
 
 
 class Answer(NamedTuple):
@@ -91,7 +92,7 @@ class Rule:
             self._inherit(sample)
         if elapsed > STALE_SECONDS or _is_unreported(sample) != _is_unreported(last):
             self._arrivals, elapsed = ArrivalMeter(), 0.0
-        self._last, load = sample, self._load(sample)
+        self._last, load = sample, sample.load or self._assumed_load(sample)
         depth = sample.waiting + load.buffered + load.running
         self._arrivals.add(sample.time, load.calls_per_second * elapsed, depth)
         if sample.waiting <= load.calls_per_second * SYNC_SECONDS or sample.paused:
@@ -112,15 +113,24 @@ class Rule:
 
     def answer(self, now: float) -> Answer:
         blind = now - self._last.time > STALE_SECONDS
-        holding = self._last.pods, "The queue's depth cannot be read, so the fleet holds."
-        replicas, reason = holding if blind else self._decide(self._last)
+        replicas, explain = self._decide(now)
         saturated = bool(self._saturation and self._saturation.is_saturated and not blind)
-        return Answer(round(replicas, 3), self._handler.seconds, saturated, reason, blind)
+        return Answer(round(replicas, 3), self._handler.seconds, saturated, explain(), blind)
 
-    def _decide(self, sample: Sample) -> tuple[float, str]:
-        settings, load, per_pod = self.settings, self._load(sample), self._per_pod
+    def replicas(self, now: float) -> float:
+        """The answer's number alone, which is quicker. A simulation asks 40,000 times for each week."""
+        return round(self._decide(now)[0], 3)
+
+    def _decide(self, now: float) -> _Decision:
+        settings, sample = self.settings, self._last
+        if now - sample.time > STALE_SECONDS:
+            return sample.pods, lambda: "The queue's depth cannot be read, so the fleet holds."
         if sample.paused:
-            return sample.pods, "The workers are paused, so more pods would not help and the fleet holds."
+            return (
+                sample.pods,
+                lambda: "The workers are paused, so more pods would not help and the fleet holds.",
+            )
+        load, per_pod = sample.load or self._assumed_load(sample), self._per_pod
         waiting, arrivals = (sample.waiting or 0) + load.buffered, self._arrivals.rate(per_pod)
         needed = pods_needed(
             settings,
@@ -133,46 +143,59 @@ class Rule:
             slots=self._slots,
             backlog_age=sample.time - self._caught_up_at,
         )
+        replicas, conclude = self._bounded(sample, max(needed, 0.001 if waiting else 0.0), per_pod)
+        return replicas, lambda: f"{self._describe(arrivals, waiting)}, {conclude()}."
+
+    def _describe(self, arrivals: float, waiting: float) -> str:
         seconds = max(0.001, float(f"{self._handler.seconds:.3g}"))
         source = "measured" if self._handler.is_measured else "handler_time"
-        seen = (
-            f"{arrivals:,.1f}/s arrive, {waiting:,.0f} wait and a pod handles {per_pod:,.4g}/s "
+        return (
+            f"{arrivals:,.1f}/s arrive, {waiting:,.0f} wait and a pod handles {self._per_pod:,.4g}/s "
             f"({format_duration(seconds)} a call, {source})"
         )
-        replicas, conclusion = self._bounded(sample, max(needed, 0.001 if waiting else 0.0))
-        return replicas, f"{seen}, {conclusion}."
 
-    def _bounded(self, sample: Sample, needed: float) -> tuple[float, str]:
+    def _bounded(self, sample: Sample, needed: float, per_pod: float) -> _Decision:
         settings, saturation = self.settings, self._saturation
         limit = saturation.limit if saturation else math.inf
         if needed < sample.pods and _is_unreported(sample):
-            return sample.pods, "but no worker reports, so the fleet holds"
+            return sample.pods, lambda: "but no worker reports, so the fleet holds"
         if needed < sample.pods and not self._arrivals.is_ready:
-            return sample.pods, "but measuring has only just begun, so the fleet holds"
-        most = settings.fleet_rate_limit / self._per_pod / MEASURED_UTILIZATION
+            return sample.pods, lambda: "but measuring has only just begun, so the fleet holds"
+        most = settings.fleet_rate_limit / per_pod / MEASURED_UTILIZATION
         if needed <= min(most, limit, settings.max_replicas):
-            return needed, f"so the work needs {needed:,.1f} pods"
+            return needed, lambda: _needs(needed)
         if saturation and limit <= min(most, settings.max_replicas):
-            if saturation.is_saturated:
-                why = f"the dependency is saturated at {saturation.throughput:,.4g}/s"
-            else:
-                why = "it has yet to show that more pods help"
-            return limit, f"but {why}, so the fleet is held to {limit:,.0f}"
+            return limit, lambda: _held_back(saturation)
         if most < settings.max_replicas:
-            return most, f"but more than {most:,.1f} pods would only wait for fleet_rate_limit"
-        return settings.max_replicas, f"so the work needs {needed:,.1f} pods, which is over the ceiling"
+            return most, lambda: f"but more than {most:,.1f} pods would only wait for fleet_rate_limit"
+        return settings.max_replicas, lambda: f"{_needs(needed)}, which is over the ceiling"
 
     @property
     def _per_pod(self) -> float:
         return min(self._slots / (self._handler.seconds + self._handler.overhead), self.settings.rate_limit)
 
-    def _load(self, sample: Sample) -> Load:
+    def _assumed_load(self, sample: Sample) -> Load:
         """Pods that do not report are taken to work flat out while messages wait."""
-        return sample.load or Load(calls_per_second=sample.pods * self._per_pod if sample.waiting else 0.0)
+        return Load(calls_per_second=sample.pods * self._per_pod if sample.waiting else 0.0)
 
     def _is_rate_limited(self, sample: Sample, load: Load) -> bool:
+        if self.settings.fleet_rate_limit == self.settings.rate_limit == math.inf:
+            return False
         limit = min(self.settings.fleet_rate_limit, self.settings.rate_limit * max(1, sample.pods))
         return max(load.calls_per_second, load.running / self._handler.seconds) >= _AT_LIMIT * limit
+
+
+def _needs(pods: float) -> str:
+    """Any work at all gets a pod, so the sentence must not say 0.0."""
+    return f"so the work needs {max(pods, 0.1) if round(pods, 3) else 0:,.1f} pods"
+
+
+def _held_back(saturation: Saturation) -> str:
+    if saturation.is_saturated:
+        why = f"the dependency is saturated at {saturation.throughput:,.4g}/s"
+    else:
+        why = "it has yet to show that more pods help"
+    return f"but {why}, so the fleet is held to {saturation.limit:,.0f}"
 
 
 def _is_unreported(sample: Sample) -> bool:

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Protocol
 
 from headrace.capacity.meters import LONGEST_STEADY_SECONDS, QUICK_SECONDS
-from headrace.capacity.rule import Answer, Rule
+from headrace.capacity.rule import Rule
 from headrace.capacity.samples import SAMPLE_SECONDS, Sample
 from headrace.capacity.scaling import (
     DEPTH_LAG_SECONDS,
@@ -22,7 +23,6 @@ from headrace.scenarios import Scenario
 _HPA_WINDOW_SECONDS = 300
 # Of the scaler's samples between two syncs, these are the ones that its answer turns on.
 _SAMPLE_AGES = (12, 7, *(SAMPLE_SECONDS + back * QUICK_SECONDS for back in (3, 2, 1, 0)))
-_DEPTH_AGES = SYNC_SECONDS, SYNC_SECONDS / 2, 0
 _OPENING_AGES = range(195, 0, -SYNC_SECONDS)
 
 
@@ -57,7 +57,7 @@ class ScaledObject:
         window = self.behavior["scaleDown"]["stabilizationWindowSeconds"] if self.behavior else None
         return _HPA_WINDOW_SECONDS if window is None else window
 
-    @property
+    @cached_property
     def memory(self) -> float:
         """For how long the past can bear on a decision."""
         measuring = 3 * LONGEST_STEADY_SECONDS if self.rule else 0
@@ -90,7 +90,7 @@ class Autoscaler:
     ) -> None:
         self.replicas = replicas
         self.seen = (0.0, 0.0)  # the depth, and the rate or the scaler's answer, at the last sync
-        self.answer: Answer | None = None
+        self._has_asked = False
         self._rule = Rule(spec.rule) if spec.rule else None
         self._sampled = phase - _OPENING_AGES[0] - SYNC_SECONDS
         targets = [spec.depth_target, *filter(None, [1 if spec.rule else spec.rate_target])]
@@ -115,15 +115,16 @@ class Autoscaler:
     def step(self, statistics: Statistics) -> None:
         now = self.next_step
         depth = statistics.depth_at(now - self._depth_lag)
-        newest = now - RATE_LAG_SECONDS + RATE_WINDOW_SECONDS / 2
-        published = statistics.published_by(newest), statistics.published_by(newest - RATE_WINDOW_SECONDS)
         if now == self._next_poll:
             self._next_poll += self._spec.polling_interval
-            self._poll(now, active=depth >= 0.5 or self._sees_a_message(statistics, now, published))
+            self._poll(now, active=depth >= 0.5 or self._sees_a_message(statistics, now))
         if now == self._next_sync:
             self._next_sync += SYNC_SECONDS
-            rate = (published[0] - published[1]) / RATE_WINDOW_SECONDS
-            self.seen = round(depth), self._ask(self._rule, statistics, now) if self._rule else round(rate, 3)
+            if self._rule:
+                self.seen = round(depth), self._ask(self._rule, statistics, now)
+            else:
+                newer, older = _published(statistics, now)
+                self.seen = round(depth), round((newer - older) / RATE_WINDOW_SECONDS, 3)
             if self._spec.min_replicas < self._spec.max_replicas:
                 self._hpa.sync(now - self._skipped, self.seen[: self._triggers])
         if self._rule and self.replicas != self._hpa.replicas:
@@ -143,17 +144,16 @@ class Autoscaler:
 
     def _ask(self, rule: Rule, statistics: Statistics, now: float) -> float:
         """The scaler's answer. Before the first sync it has been watching for a while."""
-        first, middle, last = (statistics.depth_at(now - SAMPLE_SECONDS - age) for age in _DEPTH_AGES)
-        is_calm = abs(first + last - 2 * middle) < 1e-3 and now > self._settled_at
+        is_calm = now > self._settled_at and _is_straight(statistics, now - SAMPLE_SECONDS)
         ages = _SAMPLE_AGES[-1:] if is_calm else _SAMPLE_AGES  # on a straight line, the others add nothing
-        for age in ages if self.answer else (*_OPENING_AGES, *ages):
+        for age in ages if self._has_asked else (*_OPENING_AGES, *ages):
             sample = statistics.sample(self._sampled, now - age)
             self._sampled = sample.time
             rule.observe(sample._replace(time=sample.time - self._skipped) if self._skipped else sample)
-        self.answer = rule.answer(now - self._skipped)
-        return self.answer.replicas
+        self._has_asked = True
+        return rule.replicas(now - self._skipped)
 
-    def _sees_a_message(self, statistics: Statistics, now: float, published: tuple[float, float]) -> bool:
+    def _sees_a_message(self, statistics: Statistics, now: float) -> bool:
         """Whether a whole message has come, although a fluid's depth may still be a fraction."""
         if not self.replicas:  # then all that came since the last poll is still there
             seen = now - self._depth_lag
@@ -163,6 +163,8 @@ class Autoscaler:
             )
         elif self._triggers == 1:
             return False
+        else:
+            published = _published(statistics, now)
         return math.floor(published[0] + 0.5) > math.floor(published[1] + 0.5)
 
     def _poll(self, now: float, *, active: bool) -> None:
@@ -171,3 +173,15 @@ class Autoscaler:
             self._hpa.replicas = max(1, self._hpa.replicas)
         elif now - self._last_active >= self._spec.cooldown:
             self._hpa.replicas = 0
+
+
+def _published(statistics: Statistics, now: float) -> tuple[float, float]:
+    """The totals at the end and at the start of the window that the broker's publish rate covers."""
+    newest = now - RATE_LAG_SECONDS + RATE_WINDOW_SECONDS / 2
+    return statistics.published_by(newest), statistics.published_by(newest - RATE_WINDOW_SECONDS)
+
+
+def _is_straight(statistics: Statistics, time: float) -> bool:
+    """Whether the depth has moved in a straight line during the last sync period."""
+    first, middle = statistics.depth_at(time - SYNC_SECONDS), statistics.depth_at(time - SYNC_SECONDS / 2)
+    return abs(first + statistics.depth_at(time) - 2 * middle) < 1e-3

@@ -109,8 +109,9 @@ def _follow(fleet: "_Fleet", scaler: Autoscaler, spec: ScaledObject, end: float,
         scaler.skip(end - scaler.next_step)
     calm_since = fleet.now
     while fleet.now < end and not fleet.is_done:
-        fleet.advance(min(end, scaler.next_step), rate)
-        if fleet.now < scaler.next_step:
+        next_step = scaler.next_step
+        fleet.advance(min(end, next_step), rate)
+        if fleet.now < next_step:
             return
         before = scaler.seen
         scaler.step(fleet)
@@ -148,6 +149,7 @@ class _Fleet:
         self._depths = [self.running]
         # At each point: the calls running and ended, and the pods and a call's time on the way to it.
         self._states = [(self.running, 0.0, replicas, self.pod.handler_time)]
+        self._sampled = math.nan, 0.0  # the time of the last sample, and the calls that had ended
 
     @property
     def capacity(self) -> float:
@@ -180,7 +182,11 @@ class _Fleet:
 
     def sample(self, since: float, time: float) -> Sample:
         running, ended, pods, seconds = self._state_at(time - REPORT_SECONDS)
-        rate = max(0.0, ended - self._state_at(since - REPORT_SECONDS)[1]) / (time - since)
+        sampled_at, ended_before = self._sampled
+        if sampled_at != since:
+            ended_before = self._state_at(since - REPORT_SECONDS)[1]
+        self._sampled = time, ended
+        rate = max(0.0, ended - ended_before) / (time - since)
         waiting = interpolate(self.timeline.times, self.timeline.backlog, time)
         load = Load(pods * self.pod.slots, rate, rate * seconds, running, running * seconds / 2)
         return Sample(time, waiting, pods, load if pods else None)
@@ -219,14 +225,15 @@ class _Fleet:
         while self.now < until:
             while self.starting and self.starting[0][0] <= self.now:
                 self.ready += self.starting.pop(0)[1]
-            slots = self.slots
+            unhindered = self.pod.capacity(self.ready)
+            slots = unhindered * self.pod.handler_time
             if self.waiting and self.running < slots:
                 taken = min(self.waiting, slots - self.running)
                 self.waiting -= taken
                 self.running = slots if self.waiting else self.running + taken
                 self._mark(self.now, 0.0)
             end = min(until, self.starting[0][0]) if self.starting else until
-            capacity = self.capacity
+            capacity = min(unhindered, self.scenario.dependency_capacity)
             is_overrun = bool(self.waiting) or rate > capacity
             # Past the dependency's capacity, more calls at once only make each of them slower.
             self._call_seconds = slots / capacity if is_overrun and capacity else self.pod.handler_time
@@ -268,9 +275,10 @@ class _Fleet:
 
     def _mark(self, time: float, admitting: float) -> None:
         seconds, self.now = time - self.now, time
+        admitted = self.timeline.admitted[-1] + admitting * seconds
         self.timeline.pod_seconds += self.replicas * seconds
-        self.timeline.add(time, self.timeline.admitted[-1] + admitting * seconds, self.waiting)
+        self.timeline.add(time, admitted, self.waiting)
         depth = self.waiting + self.running
-        ended = self._depths[0] + self.timeline.admitted[-1] - depth
+        ended = self._depths[0] + admitted - depth
         self._states.append((self.running, ended, self.ready, self._call_seconds))
         self._depths.append(0.5 if depth < 0.5 and self._holds_a_message else depth)

@@ -51,7 +51,7 @@ class Hpa:
         """The replica count after seeing `metrics`: one per target, and None for one that failed."""
         if len(metrics) != len(self._targets):
             raise ConfigError(f"The HPA has {len(self._targets)} targets, but got {len(metrics)} metrics.")
-        if not all(metric is None or math.isfinite(metric) for metric in metrics):
+        if not all(map(math.isfinite, filter(None, metrics))):
             raise ConfigError(f"A metric is a number, or None if it failed, not {list(metrics)}.")
         if not self._wishes:
             self._wishes.append((now_seconds, self.replicas))

@@ -7,7 +7,7 @@ ranks them: every figure that a plan reports comes from the model itself.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ from headrace.planner.timings import Timing
 from headrace.scenarios import Scenario
 
 Array = NDArray[np.float64]
+# numpy converts a float anew at each call, which takes as long as the call itself.
+_ZERO, _ROUNDING, _TOLERATED = map(np.array, (0.0, 1e-9, TOLERANCE + 1e-9))
 _STEPS_PER_TALLY = 32
 _TAIL_SECONDS = 3600  # what still waits this long after the end is taken to drain at the fleet's size
 
@@ -148,6 +150,21 @@ class _Course:
         return np.asarray(np.maximum(held[0], held[1]))
 
 
+class _RecentWishes:
+    """What each HPA has asked for within its stabilization window: a column each, used as a ring."""
+
+    def __init__(self, windows: list[float], replicas: Array) -> None:
+        rows = np.array([max(1, math.ceil(seconds / SYNC_SECONDS)) for seconds in windows])
+        self._table = ((np.arange(rows.max())[:, None] < rows) * replicas).astype(np.int16)
+        self._cells, columns = self._table.reshape(-1), np.arange(len(rows))
+        self._places = cycle(sync % rows * len(rows) + columns for sync in range(math.lcm(*set(rows))))
+
+    def highest_with(self, wish: Array) -> Array:
+        self._cells[next(self._places)] = wish.astype(np.int16)
+        highest: Array = np.maximum.reduce(self._table).astype(float)
+        return highest
+
+
 class _Autoscalers:
     """KEDA and the HPA. A fleet that may scale to zero keeps one pod here, and is not `awake` instead."""
 
@@ -158,7 +175,8 @@ class _Autoscalers:
         ups, downs = ([(spec.behavior or {})[way] for spec in specs] for way in ("scaleUp", "scaleDown"))
         self.replicas: Array = np.maximum(replicas, 1)
         self.awake: Array | None = None
-        self._rule, self._ceiling = specs[0].rule, specs[0].max_replicas
+        self._rule = specs[0].rule
+        self._ceilings = column(spec.max_replicas for spec in specs)
         self._floor = column(max(1, spec.min_replicas) for spec in specs)
         self._per_message = column(1 / spec.depth_target for spec in specs)
         self._per_rate = column(1 / (spec.rate_target or math.inf) for spec in specs)
@@ -168,30 +186,26 @@ class _Autoscalers:
         self._cooldown = column(math.inf if spec.min_replicas else spec.cooldown for spec in specs)
         self._sleeps = not all(spec.min_replicas for spec in specs)
         self._active_at = 0.0 if replicas.all() else -math.inf
-        self._syncs = 0
-        # Neighbours with the same stabilization window share a table of their recent wishes.
-        self._windows, first = [], 0
-        for seconds, group in groupby(spec.window for spec in specs):
-            part = slice(first, first := first + len(list(group)))
-            rows = max(1, math.ceil(seconds / SYNC_SECONDS))
-            self._windows.append((part, np.tile(self.replicas[part].astype(np.int16), (rows, 1))))
-        self._highest = self.replicas.astype(np.int16)
+        self._wishes = _RecentWishes([spec.window for spec in specs], self.replicas)
+        self._is_halving = bool(self._kept.any())
+        self._is_stepping = bool((self._step < self._ceilings).any())
+        self._has_rate = bool(self._per_rate.any())
 
     def sync(self, step: _Step, depth: Array, waiting: Array, ready: Array) -> Array:
         now = self.replicas
         # Of two triggers, the higher one decides.
-        by_rate = self._ask(step, depth, waiting, ready) if self._rule else step.seen_rate * self._per_rate
-        usage = np.maximum(depth * self._per_message, by_rate)
-        wish = np.where(np.abs(usage - now) <= now * (TOLERANCE + 1e-9), now, np.ceil(usage - 1e-9))
-        wish = np.minimum(wish, self._ceiling)
-        for part, wishes in self._windows:
-            wishes[self._syncs % len(wishes)] = wish[part]
-            np.maximum.reduce(wishes, out=self._highest[part])
-        self._syncs += 1
-        fewest = np.maximum(
-            np.minimum(self._highest, now), np.maximum(np.floor(now * self._kept), self._floor)
-        )
-        self.replicas = np.maximum(fewest, np.minimum(wish, now + np.maximum(now, self._step)))
+        usage = depth * self._per_message
+        if self._rule:
+            usage = np.maximum(usage, self._ask(step, depth, waiting, ready))
+        elif self._has_rate:
+            usage = np.maximum(usage, step.seen_rate * self._per_rate)
+        wish = np.ceil(usage - _ROUNDING)
+        np.putmask(wish, np.abs(usage - now) <= now * _TOLERATED, now)
+        wish = np.minimum(wish, self._ceilings)
+        floor = np.maximum(np.floor(now * self._kept), self._floor) if self._is_halving else self._floor
+        fewest = np.maximum(np.minimum(self._wishes.highest_with(wish), now), floor)
+        allowed = np.minimum(wish, now + np.maximum(now, self._step)) if self._is_stepping else wish
+        self.replicas = np.maximum(fewest, allowed)
         if self._sleeps:
             self._active_at = step.start if step.seen_rate or depth.min() >= 0.5 else self._active_at
             self.awake = (step.start - self._active_at < self._cooldown).astype(float)
@@ -214,7 +228,7 @@ class _Autoscalers:
             smaller=np.minimum,
         )
         most = min(step.dependency_capacity * (1 + TOLERANCE), pod.fleet_rate_limit) / pod.throughput
-        return np.asarray(np.minimum(needed, most))
+        return _at_most(np.asarray(needed), most)
 
 
 class _Fleets:
@@ -235,12 +249,15 @@ class _Fleets:
 
     def scale(self, replicas: Array, pod: Pod) -> None:
         self._asked = [*self._asked[1:], replicas]
+        self._replicas = replicas
+        if not np.count_nonzero(replicas < self.ready):
+            return
         staying = np.minimum(self.ready, replicas)
         surplus = self.ready - staying
         draining = (self.depth - self.waiting) * surplus / self.ready
         self._totals.pod_seconds += np.minimum(surplus, draining) * pod.handler_time
         self.depth = self.depth - draining
-        self.ready, self._replicas, self._pod = staying, replicas, None
+        self.ready, self._pod = staying, None
 
     def start(self) -> None:
         self.ready, self._pod = np.minimum.reduce(self._asked) if self._asked[1:] else self._replicas, None
@@ -262,7 +279,7 @@ class _Fleets:
         flat_out = self.depth + (step.rate - capacity) * seconds
         kept = math.exp(-seconds / pod.handler_time)
         self.depth = np.maximum(flat_out, goal + (self.depth - goal) * kept if kept > 1e-6 else goal)
-        self.waiting = np.maximum(self.depth - slots, 0.0)
+        self.waiting = np.maximum(self.depth - slots, _ZERO)
         self._now = step.end
         self._steps.append((step.end, seconds, step.arrived))
         self._rows.append((self.waiting, capacity, self._replicas if paid is None else self._replicas * paid))

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from headrace.config.scaling import MAX_REPLICAS
@@ -118,8 +119,9 @@ class Search:
             for _, rate, factor in periods(scenario, scenario.duration)
         )
         sizes = range(max(1, self.floor), min(most, max(math.ceil(peak), self.floor)) + 1)
-        at = bisect_left(sizes, True, key=lambda n: self.trial(ScaledObject.fixed(n)).meets)
-        return self.trial(ScaledObject.fixed(sizes[at] if at < len(sizes) else most))
+        fixed = cache(lambda size: self.trial(ScaledObject.fixed(size)))
+        at = bisect_left(sizes, True, key=lambda size: fixed(size).meets)
+        return fixed(sizes[at] if at < len(sizes) else most)
 
     def _confirmed(
         self, candidates: list[Candidate], pick: Callable[[list[Candidate]], Candidate]

@@ -16,7 +16,7 @@ _WAIT_SAMPLES = 4000
 def interpolate(times: Sequence[float], values: Sequence[float], time: float) -> float:
     """The value at `time` on straight lines between the points, and level beyond them."""
     index = bisect_right(times, time)
-    if index in (0, len(times)):
+    if not 0 < index < len(times):
         return values[max(0, index - 1)]
     share = (time - times[index - 1]) / (times[index] - times[index - 1])
     return values[index - 1] + share * (values[index] - values[index - 1])
@@ -126,7 +126,7 @@ class Timeline:
 
     def _when(self, counts: list[float], position: float) -> float:
         index = bisect_left(counts, position)
-        if index in (0, len(counts)):
+        if not 0 < index < len(counts):
             return self.times[max(0, index - 1)]
         share = (position - counts[index - 1]) / (counts[index] - counts[index - 1])
         return self.times[index - 1] + share * (self.times[index] - self.times[index - 1])

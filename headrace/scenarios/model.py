@@ -58,11 +58,11 @@ class Scenario:
         if self.total < 0.5:
             raise ConfigError(f"{self.name}: not one message arrives. Raise a rate, or make it longer.")
 
-    @property
+    @cached_property
     def duration(self) -> float:
         return self.stretches[-1].end
 
-    @property
+    @cached_property
     def total(self) -> float:
         """How many messages arrive."""
         return self._totals[-1]
