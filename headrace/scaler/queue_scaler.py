@@ -91,7 +91,8 @@ class QueueScaler:
         if self.fleet.is_complete or self.fleet.problem:
             self._keep(self._decide(depth), is_ready=True)
         else:
-            self._keep(_blind(self._last.answer, "The first reports are on their way"), is_ready=False)
+            waiting = _blind(self._last.answer, "The first reports are on their way")
+            self._keep(waiting, is_ready=False, is_expected=True)
         return SAMPLE_SECONDS
 
     def _decide(self, depth: Depth) -> Answer:
@@ -124,12 +125,12 @@ class QueueScaler:
             self._rule = Rule(replace(settings, rate_limit=own, fleet_rate_limit=shared))
             self._batch_size = size
 
-    def _keep(self, answer: Answer, *, is_ready: bool) -> None:
+    def _keep(self, answer: Answer, *, is_ready: bool, is_expected: bool = False) -> None:
         self._last = _Reading(answer, time.monotonic(), is_ready)
         if self._tells:
-            self._tell(answer)
+            self._tell(answer, is_trouble=(answer.blind or answer.saturated) and not is_expected)
 
-    def _tell(self, answer: Answer) -> None:
+    def _tell(self, answer: Answer, *, is_trouble: bool) -> None:
         """Log a change of state at once, and a change in the count once for each look of the HPA."""
         told = self._told
         is_news = told is None or (told.blind, told.saturated) != (answer.blind, answer.saturated)
@@ -140,10 +141,7 @@ class QueueScaler:
         )
         if is_news or (differs and self._telling.is_due()):
             self._told = answer
-            is_starting = self.fleet.problem is None and not self.fleet.is_complete
-            level = (
-                logging.WARNING if (answer.blind and not is_starting) or answer.saturated else logging.INFO
-            )
+            level = logging.WARNING if is_trouble else logging.INFO
             log.log(level, "%s: %s", self.queue, answer.reason, extra={"queue": self.queue})
 
 

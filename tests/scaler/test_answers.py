@@ -71,6 +71,7 @@ async def test_with_no_pods_it_asks_for_none_until_a_message_waits(world):
     world.waiting = 1
     answer = await world.run(1)
     assert 0 < answer.replicas <= 1 and answer.handler_seconds == 0.1 and "handler_time" in answer.reason
+    assert "needs 0.1 pods" in answer.reason
 
 
 @pytest.mark.parametrize(("seconds", "pods"), [(0.025, 1), (0.1, 3), (0.3, 7)])
@@ -141,6 +142,12 @@ async def test_workers_that_fall_silent_or_send_nonsense_are_not_removed(world):
     world.fleet.receive(b'{"slots": 1e99}')
     assert (await world.run(30)).replicas == 8
     assert world.gauges()["malformed_reports_total"] == 1
+
+
+async def test_a_queue_that_cannot_be_read_from_the_start_is_a_warning(world, caplog):
+    world.error = BrokerError("the login was refused")
+    await world.run(1)
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
 
 
 async def test_draining_workers_are_not_counted(world):
