@@ -70,6 +70,8 @@ nav:
           - reference/publishing.md
           - reference/prefetch.md
           - reference/scenarios.md
+          - reference/planner.md
+          - reference/scaling-rule.md
           - reference/scaler.md
           - reference/manifests.md
           - reference/check.md

@@ -34,7 +34,8 @@ def test_commands_flags_and_configs_exist(page):
     for line in re.findall(r"^[$ ]*headrace (.*)", "".join(blocks(page, "console|sh|text")), re.MULTILINE):
         check_flags(root_command, shlex.split(re.split(r" [|&>\\]", line)[0], comments=True))
     for block in blocks(page, "toml") if page.name != "scenarios.md" else []:
-        Config(**tomllib.loads(block))
+        if "[[phases]]" not in block:  # a scenario, which the page's own test runs
+            Config(**tomllib.loads(block))
 
 
 @each_page
