@@ -62,12 +62,13 @@ nav:
           - reference/python.md
           - reference/configuration.md
           - reference/commands.md
-      - Behaviour:
+      - Messages:
           - reference/guarantees.md
-          - reference/jobs.md
-          - reference/bus.md
           - reference/handlers.md
           - reference/publishing.md
+          - reference/jobs.md
+          - reference/bus.md
+      - Load and scaling:
           - reference/prefetch.md
           - reference/scenarios.md
           - reference/planner.md
@@ -75,6 +76,7 @@ nav:
           - reference/scaler.md
           - reference/manifests.md
           - reference/check.md
+      - Operations:
           - reference/monitoring.md
           - reference/operations.md
           - reference/dead-letters.md
