@@ -34,10 +34,12 @@ class WorkerJobs:
         self._recorder = Recorder(config.jobs, outage)
         self._relayed = RelayedJobs(config, self._recorder)
         self._sources: dict[str, PostgresSource] = {}
-        self._does_upkeep = any(config.queue(queue).source == "postgres" for queue in queues)
+        self._queues = list(queues)
+        self._does_upkeep = any(config.queue(queue).source == "postgres" for queue in self._queues)
 
     async def open(self, stack: AsyncExitStack) -> None:
         """A worker starts while PostgreSQL is down, since its plain messages do not need it."""
+        self._warn_of_forgotten_sources()
         recorder, steps = self._recorder, []
         await stack.enter_async_context(recorder.database)
         stack.callback(recorder.leases.close)
@@ -81,6 +83,20 @@ class WorkerJobs:
         if not isinstance(running, RunningJob):
             return running
         return await self._recorder.run(queue, running, attempt, interrupt, message)
+
+    def _warn_of_forgotten_sources(self) -> None:
+        """A project that has only PostgreSQL would otherwise be told just to start a broker."""
+        config = self._config
+        has_broker = config.broker.model_fields_set & {"url", "url_file"}
+        if has_broker or all(settings.source != "postgres" for settings in config.queues.values()):
+            return
+        for queue in self._queues:
+            if "source" not in config.queue(queue).model_fields_set:
+                log.warning(
+                    '%s: this queue is on RabbitMQ. To need no broker, add source = "postgres" to its table '
+                    "in the config",
+                    queue,
+                )
 
     def _hear(self, payload: str) -> None:
         if payload == CANCELLING:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import Counter
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from random import Random
 
@@ -13,9 +13,11 @@ import pytest
 from headrace import Config, ConfigError, Message, Retry, Worker, jobs
 from headrace.jobs import NewJob, claims
 from headrace.jobs.database import Database
+from headrace.jobs.serving import WorkerJobs
 from headrace.local.ports import HOST, free_port
 from headrace.operations.pause import pause, resume
 from headrace.operations.status import statuses
+from headrace.telemetry.outage import Outage
 from tests.support.proxy import Proxy
 from tests.support.running import counter, fill, has_ready, running
 from tests.support.waiting import async_until
@@ -247,6 +249,15 @@ async def test_a_login_that_may_not_report_or_prune_is_told_so_and_still_runs_jo
     db.execute("UPDATE headrace_jobs.jobs SET lease = id, lease_until = now()")
     async with serving(handle, {"url": f"{url}?options=-c%20role%3D{login}", "poll_interval": "50ms"}):
         assert (await reaches(id, "failed")).attempts == 1
+
+
+@pytest.mark.parametrize(("broker", "warned_of"), [({}, ["forgotten"]), (NOWHERE, [])])
+async def test_a_queue_that_lacks_its_source_is_named_if_no_broker_is_set(url, caplog, broker, warned_of):
+    queues = {"q": {"source": "postgres"}, "chosen": {"source": "rabbitmq"}}
+    config = Config(broker=broker, jobs={"url": url}, queues=queues)
+    async with AsyncExitStack() as stack:
+        await WorkerJobs(config, ["chosen", "forgotten"], Outage()).open(stack)
+    assert [line.partition(":")[0] for line in caplog.messages if "add source" in line] == warned_of
 
 
 async def test_what_needs_a_broker_or_a_database_is_named():
