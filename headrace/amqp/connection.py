@@ -13,11 +13,13 @@ from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.amqp.reader import Sink
 from headrace.amqp.transport import Socket
 from headrace.core.errors import BrokerError
+from headrace.core.tasks import abandonable
 
 C = TypeVar("C", bound=Channel)
 
 _FRAME_MAX = 131_072  # if the broker sets no limit
 _FOR_EVER = 365 * 86_400.0
+_UNWIND_SECONDS = 0.5
 
 
 class _Negotiating(aiormq.Connection):
@@ -68,10 +70,13 @@ class Connection:
         return not self.closed.done()
 
     async def open(self) -> None:
+        handshake = abandonable(self._inner.connect())
         try:
-            await answer(self._inner.connect(), self.closed, self._endpoint.connect_timeout)
+            await answer(asyncio.wait_for(handshake, None), self.closed, self._endpoint.connect_timeout)
         except BaseException:
             self._socket.abort()
+            # If the event loop ended first, asyncio would print aiormq's own error with its traceback.
+            await asyncio.wait([handshake], timeout=_UNWIND_SECONDS)
             raise
         self._socket.stream.handshaken = True
         self._inner.closing.add_done_callback(self._on_inner_closed)

@@ -1,3 +1,4 @@
+import asyncio
 import hmac
 import json
 import ssl
@@ -41,6 +42,14 @@ async def test_the_broker_sees_the_url_s_parameters(vhost):
         )
     assert (seen["timeout"], seen["channel_max"], seen["frame_max"]) == (7, 9, 16384)
     assert seen["client_properties"]["connection_name"].startswith("shop ")
+
+
+async def test_a_refused_login_leaves_no_task_to_print_a_traceback_at_the_exit(vhost):
+    before = asyncio.all_tasks()
+    with pytest.raises(LoginRefused):
+        await by_link(vhost.config(broker={"password": "wrong"}).broker)
+    left = [task.get_coro().__qualname__ for task in asyncio.all_tasks() - before]
+    assert "Connection.connect" not in left
 
 
 @either_client
