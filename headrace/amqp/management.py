@@ -41,7 +41,7 @@ async def get(broker: BrokerConfig, *path: str, **query: str) -> Any:
 def _bases(broker: BrokerConfig) -> dict[URL, Endpoint]:
     endpoints = Endpoints(broker).current()
     if broker.management_url:
-        return {URL(broker.management_url): endpoints[0]}
+        return {URL(broker.management_url.rstrip("/").removesuffix("/api")): endpoints[0]}
     return {
         URL.build(scheme=_STANDARD[each.port][0], host=each.host, port=_STANDARD[each.port][1]): each
         for each in endpoints

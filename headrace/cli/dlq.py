@@ -245,6 +245,8 @@ def import_(queue: str, file: Path, config_path: Path | None, as_json: bool) -> 
     stored = run_async(import_letters(load_config(config_path, None)[0], queue, file, ProgressLine().count))
     if as_json:
         echo_json({"imported": stored})
+    elif not stored:
+        click.echo(f"{printable(str(file))} is empty, so nothing was imported.")
     else:
         click.echo(f"{stored:,} dead letters imported. `headrace dlq redrive {printable(queue)}` runs them.")
 

@@ -10,6 +10,7 @@ import click
 from headrace.cli.celery_apps import app_option, load_config
 from headrace.cli.options import config_option, echo_json, json_option, warn
 from headrace.cli.tables import echo_table
+from headrace.config import Config
 from headrace.core.errors import HeadraceError, did_you_mean
 from headrace.core.text import printable
 from headrace.operations.reports import collect_reports, handler_seconds, running_messages
@@ -57,10 +58,11 @@ def command(
             if status.queue in fleets:
                 _echo_fleet(row, fleets[status.queue])
     for status in found:
-        if status.consumers and fleets.get(status.queue) == []:
+        if status.queue in fleets and (unheard := _unheard(status, fleets[status.queue], config)):
             warnings.append(
-                f"{status.queue} has consumers, but none reports. They may be of an older release, lack a "
-                "permission that `headrace doctor` names, or serve an adopted queue that declares nothing."
+                f"{status.queue}: {unheard} no report. The event loop of such a worker may be blocked, which "
+                "its log would say. Or it is of an older release, lacks a permission that `headrace doctor` "
+                "names, or serves an adopted queue that declares nothing."
             )
     for warning in warnings:
         warn(warning)
@@ -68,6 +70,16 @@ def command(
         guess = "" if missing[0] in config.queues else did_you_mean(missing[0], config.queues)
         advice = guess or " A worker declares it at its start."
         raise HeadraceError(f"The broker has no queue {', '.join(map(repr, missing))}.{advice}")
+
+
+def _unheard(status: Status, reports: list[Report], config: Config) -> str | None:
+    """A worker of a partitioned queue has several consumers, so there only complete silence shows."""
+    if reports and config.queue(status.queue).partitions:
+        return None
+    silent = (status.consumers or 0) - len(reports)
+    if silent < 1:
+        return None
+    return "1 consumer sent" if silent == 1 else f"{silent:,} consumers sent"
 
 
 def _row(status: Status) -> dict[str, Any]:

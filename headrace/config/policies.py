@@ -105,7 +105,8 @@ class Hazard:
 
     @property
     def remedy(self) -> str:
-        return f"Take that key out of the policy, or change its pattern to {self.corrected_pattern}"
+        take = "Take" if self.loses else "If that is not intended, take"
+        return f"{take} that key out of the policy, or change its pattern to {self.corrected_pattern}"
 
     def __str__(self) -> str:
         return f"{self.problem} {self.consequence} {self.remedy}"

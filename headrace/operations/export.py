@@ -138,7 +138,11 @@ def _read(path: Path) -> Iterator[_Stored]:
             try:
                 yield _parse(number, line)
             except (ValueError, RecursionError) as error:
-                why = "it is cut short, or is not JSON" if type(error) is not ConfigError else error
+                why = str(error) if type(error) is ConfigError else "it is cut short, or is not JSON"
+                if line.strip() == "{":
+                    why = "this letter is spread over several lines, which `jq -c .` would join"
+                elif line.lstrip().startswith("["):
+                    why = "this is a JSON array, which `jq -c '.[]'` would split into lines"
                 raise ConfigError(
                     f"{path}, line {number:,}: {why}. Give a file that `headrace dlq export` wrote, "
                     "with one letter a line."

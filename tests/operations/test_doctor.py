@@ -105,7 +105,7 @@ def test_the_command_exits_1_on_an_error_and_shows_no_password(vhost, headrace):
     }
     assert result.returncode == 1 and set(errors) == {"connection", "redis"}
     assert "refused the login" in errors["connection"]["message"]
-    assert "hunter2" not in result.stdout + result.stderr
+    assert "hunter2" not in result.stdout + result.stderr and "Give the user" not in result.stdout
 
 
 @pytest.mark.slow

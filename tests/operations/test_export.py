@@ -58,13 +58,17 @@ async def test_another_user_imports_a_file_that_an_editor_saved(vhost, make_user
     assert json.loads(headrace("dlq", "import", "q", "a", "--json", env=env).stdout) == {"imported": 1}
     headers = (await look(vhost.config()))[-1].message.headers
     assert (headers["tenant"], headers["x-headrace-user-id"]) == ("b", "guest")
+    (tmp_path / "a").write_text("")
+    assert headrace("dlq", "import", "q", "a", env=env).stdout == "a is empty, so nothing was imported.\n"
 
 
 @pytest.mark.parametrize(
     ("second", "said"),
     [
         (json.dumps(LINE)[:-5], "cut short"),
-        ("[1]", "not an exported dead letter"),
+        ('{"id": 1}', "not an exported dead letter"),
+        (json.dumps([LINE]), "a JSON array, which `jq -c"),
+        (json.dumps(LINE, indent=2), "several lines, which `jq -c"),
         (json.dumps(LINE | {"headrace_dead_letter": 2}), "its format is 2"),
         (json.dumps(LINE | {"body": {"a": 1}}), "'body' is missing, or is not text"),
         (json.dumps(LINE | {"body_encoding": "base64"}), "cannot be decoded"),

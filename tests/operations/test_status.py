@@ -1,10 +1,11 @@
+import asyncio
 import json
 
 import pytest
 
 from headrace import Publisher
 from headrace.operations.status import statuses
-from tests.support.running import fill, has_ready
+from tests.support.running import fill, has_ready, other_client
 from tests.support.waiting import async_until, until
 
 
@@ -55,3 +56,19 @@ async def test_a_retry_that_cannot_return_to_its_queue_still_counts_as_delayed(v
     await async_until(lambda: vhost.queue("q.retry.1ms").get("messages_dlx"))
     [status], warnings = await statuses(config, ["q"])
     assert status.delayed == 1 and "q.retry.1ms: 1 are waiting" in warnings[0]
+
+
+async def test_a_management_url_may_end_in_api(vhost):
+    config = vhost.config(broker={"management_url": f"{vhost.management_url}/api/"}, queues={"q": {}})
+    await fill(config, "q", [])
+    assert (await statuses(config, ["q"]))[1] == []
+
+
+@pytest.mark.slow
+async def test_a_consumer_that_sends_no_report_is_counted_beside_those_that_do(vhost, app, headrace):
+    app.start(vhost, 'worker.handler("q")(lambda: None)', 'scaling = {mode = "measured"}')
+    async with other_client(vhost) as channel:
+        await (await channel.get_queue("q")).consume(asyncio.Queue().put)
+        await async_until(lambda: vhost.queue("q").get("consumers") == 2)
+        result = await asyncio.to_thread(headrace, "status", "--active", env=vhost.env())
+    assert "q: 1 consumer sent no report. The event loop" in result.stderr

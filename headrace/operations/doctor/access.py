@@ -103,9 +103,12 @@ async def management_api(examination: Examination) -> AsyncIterator[Finding]:
     if (error := examination.api_error) is None:
         return
     is_refused = isinstance(error, ApiRefused) and error.status in (401, 403)
+    remedy = (
+        "Give the user the management tag." if is_refused else "Set broker.management_url to where it is."
+    )
     yield Finding(
         "warning",
         f"Could not see the management API: {error}.",
         "Workers cannot watch for policies that lose messages, and KEDA cannot read a backlog this way.",
-        "Give the user the management tag." if is_refused else "Set broker.management_url to where it is.",
+        "Mend the connection first." if examination.connection_error else remedy,
     )
