@@ -4,7 +4,7 @@ import logging
 import traceback
 from typing import Literal, Self
 
-from headrace.core.message import Message, label
+from headrace.core.message import Message, label, running_job
 from headrace.core.outcomes import DeadLetter, Delay, Failure, Outcome
 from headrace.core.text import shorten, without_passwords
 from headrace.core.units import format_duration
@@ -85,7 +85,8 @@ def log_failure(queue: str, message: Message, outcome: Outcome) -> None:
     if not isinstance(outcome, Delay | DeadLetter) or (failure := outcome.failure) is None:
         return
     if isinstance(outcome, DeadLetter):
-        level, attempt, consequence = logging.ERROR, message.attempt, "Dead-lettering it"
+        consequence = "The job has failed for good" if running_job(message) else "Dead-lettering it"
+        level, attempt = logging.ERROR, message.attempt
     else:
         level, attempt, consequence = (
             logging.WARNING,

@@ -42,7 +42,7 @@ def serving(url):
     return serve
 
 
-async def test_a_job_is_retried_until_it_fails_and_each_attempt_is_counted(db, serving, reaches):
+async def test_a_job_is_retried_until_it_fails_and_each_attempt_is_counted(db, serving, reaches, caplog):
     seen = []
     counts = [
         counter("headrace_messages_total", queue="q", outcome=each) for each in ("retry", "dead_letter")
@@ -56,6 +56,7 @@ async def test_a_job_is_retried_until_it_fails_and_each_attempt_is_counted(db, s
         job = await reaches(id := jobs.enqueue(db, "q", {"n": 1}, run_at=timedelta(seconds=0.05)), "failed")
     assert seen == [({"n": 1}, id, attempt, "q", "application/json") for attempt in (1, 2, 3)]
     assert (job.attempts, job.last_error, [count() for count in counts]) == (3, "OSError: down", [2, 1])
+    assert "OSError: down. The job has failed for good" in caplog.text
 
 
 async def test_a_worker_claims_only_what_it_can_run_and_a_drain_finishes_that(db, serving):
