@@ -1,5 +1,6 @@
 """Measurements of Headrace against what its own arithmetic promises."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -8,6 +9,9 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import fmean
+
+import uvloop
 
 from benchmarks.consumers.figures import Figures, print_table
 from benchmarks.consumers.rig import Rig
@@ -26,13 +30,27 @@ def waiting(broker: LocalBroker, rounds: int) -> None:
     cases = [(concurrency, way) for concurrency in (15, 200) for way in ways]
     with Rig(broker, "headrace") as rig:
         for concurrency, way in cases * rounds:
-            count = concurrency * 150
+            count = concurrency * 500  # ten seconds, as `adaptive_prefetch` needs a moment to measure
             rig.fill(count)
             rate = rig.drain(count, concurrency, "waiting", **ways[way])["rate"]
             figures[concurrency, way].append(100 * rate / (concurrency / 0.02))
-    print_table(
-        ["Concurrency", "Setting", "% of ideal"], [[*case, figures.spread(case, 1)] for case in cases]
-    )
+    for concurrency in (15, 200) * rounds:
+        figures[concurrency, "no broker"].append(100 * uvloop.run(_sleeping(concurrency)))
+    rows = [[*case, figures.spread(case, 1)] for case in figures]
+    print_table(["Concurrency", "Setting", "% of ideal"], rows)
+
+
+async def _sleeping(concurrency: int) -> float:
+    """The share of the ideal that tasks reach which do nothing but sleep, since a timer fires late."""
+
+    async def sleep_in_turn(number: int) -> float:
+        await asyncio.sleep(0.02 * number / concurrency)
+        started = time.perf_counter()
+        for _ in range(100):
+            await asyncio.sleep(0.02)
+        return 2 / (time.perf_counter() - started)
+
+    return fmean(await asyncio.gather(*map(sleep_in_turn, range(concurrency))))
 
 
 def cores(broker: LocalBroker, rounds: int) -> None:
