@@ -14,7 +14,7 @@ from headrace.config import Config
 from headrace.config.broker import BrokerConfig
 from headrace.config.bus import held_queue, unmatched_queue
 from headrace.config.policies import Governed, Policy, is_relevant
-from headrace.config.topology import keeping, topology
+from headrace.config.topology import delay_queues, high_priority_twin, keeping, topology
 
 _COLUMNS = "name,type,arguments,policy,operator_policy"
 _KINDS = {False: "policies", True: "operator-policies"}
@@ -34,6 +34,7 @@ async def governing(config: Config, queues: Sequence[str]) -> dict[str, list[Gov
 def _waiting_places(config: Config, queue: str) -> dict[str, Mapping[str, Any] | None]:
     places: dict[str, Mapping[str, Any] | None] = {queue: None}
     places |= topology(queue, config.queue(queue)).queues
+    places |= dict.fromkeys(map(high_priority_twin, delay_queues(queue, config.queue(queue))))
     if config.bus.rules and queue == config.bus.queue:
         places |= dict.fromkeys([unmatched_queue(queue), *map(held_queue, config.bus.targets)], keeping())
     return places | {name: None for name, _ in delays.queues("", queue)}

@@ -3,6 +3,7 @@
 import pytest
 
 from headrace import Message, Retry, Worker
+from headrace.amqp.policies import governing
 from tests.support.running import fill, has_ready, running
 from tests.support.waiting import async_until
 
@@ -19,7 +20,7 @@ def failing_once(retried):
     return worker
 
 
-async def test_a_retry_of_high_priority_waits_apart_from_the_others(vhost):
+async def test_a_retry_of_high_priority_waits_apart_in_a_queue_whose_policies_are_watched(vhost):
     config = vhost.config(queues={"q": {"retry_delays": ["1h"]}})
     for priority in (None, 4, 5):
         await fill(config, "q", ["x"], priority=priority)
@@ -27,6 +28,8 @@ async def test_a_retry_of_high_priority_waits_apart_from_the_others(vhost):
         await async_until(lambda: vhost.queue("q.retry.1h_high"))
         await has_ready(vhost, "q.retry.1h_high", 1)
         await has_ready(vhost, "q.retry.1h", 2)
+    vhost.policy("_high$", {"expires": 86_400_000})
+    assert [each.name for each in (await governing(config, ["q"]))["q"]] == ["q.retry.1h_high"]
 
 
 @pytest.mark.parametrize("may_declare", [True, False])
