@@ -111,4 +111,5 @@ def main() -> None:
             compare(broker.url, options)
 
 
-main()
+if __name__ == "__main__":
+    main()

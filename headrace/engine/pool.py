@@ -23,10 +23,12 @@ from headrace.config.queue import QueueConfig
 from headrace.core.errors import ConfigError
 from headrace.core.message import Message
 from headrace.core.outcomes import Failure
+from headrace.core.timing import Deadlines
 from headrace.core.units import format_size
 from headrace.engine import fork_server, pool_process
 from headrace.engine.call import Call
 from headrace.engine.executors import CLEANUP_SECONDS, Executor, OnOverrun
+from headrace.engine.pool_pipe import LoopEnd
 
 log = logging.getLogger("headrace")
 
@@ -34,6 +36,8 @@ T = TypeVar("T")
 
 _START_SECONDS = 120
 _EXIT_SECONDS = 2
+
+_Answer = asyncio.Future[bytes | None]
 
 
 class ProcessExecutor(Executor):
@@ -46,6 +50,7 @@ class ProcessExecutor(Executor):
         self._running: dict[Message, _Child] = {}
         self._children: list[_Child] = []
         self._idle: asyncio.Queue[_Child] = asyncio.Queue()
+        self._deadlines: Deadlines[_Answer] = Deadlines(settings.timeout, _stop_waiting)
 
     async def start(self, on_overrun: OnOverrun) -> None:
         await super().start(on_overrun)
@@ -64,7 +69,7 @@ class ProcessExecutor(Executor):
 
     async def call(self, call: Call, message: Message) -> object:
         child = await self._idle.get()
-        why: str | None = "was cut off"  # as by a middleware's deadline, while its thread is still busy
+        why: str | None = "was cut off"  # as by a middleware's deadline
         try:
             result = await self._call_in(child, call, message)
             why = self._reason_to_replace(child)
@@ -95,25 +100,34 @@ class ProcessExecutor(Executor):
             child.retire()
 
     async def _call_in(self, child: "_Child", call: Call, message: Message) -> object:
-        if not child.is_alive and not await child.in_thread(child.revive):
+        if not child.is_ready and not await child.in_thread(child.revive):
             return Failure("crash", "the pool process could not be started")
-        answer = child.in_thread(lambda: child.call(self._calls.index(call), message))
+        pipe = child.send(self._calls.index(call), message)
         self._running[message] = child
+        self._deadlines.add(waiting := pipe.receive())
         is_late = True
         try:
-            await asyncio.wait([answer], timeout=self._settings.timeout)
-            if (is_late := not answer.done()) and call.has_layers:
+            answer = await waiting
+            if (is_late := answer is None and pipe.is_open) and call.has_layers:
                 child.time_out()
-                await asyncio.wait([answer], timeout=CLEANUP_SECONDS)
+                await asyncio.wait([last := pipe.receive()], timeout=CLEANUP_SECONDS)
+                answer = last.result() if last.done() else None
         finally:
+            self._deadlines.discard(waiting)
             del self._running[message]
-            has_answered = answer.done()
             if is_late:
                 child.kill()
-        result = await answer  # at once after a kill, which ends the thread's wait
-        if is_late and has_answered:
-            await child.in_thread(lambda: child.wait_for_exit(_EXIT_SECONDS))
-        return result if has_answered else self._timed_out
+        if answer is not None and pool_process.number_of(answer) == child.calls:
+            result = await child.unpickle(answer)
+            if is_late:
+                await child.end()
+            return result
+        exit_code = await child.end(wait=answer is None)
+        if answer is not None:
+            return Failure("crash", "the pool process answered for another message, so it was replaced")
+        if is_late:
+            return self._timed_out
+        return Failure("crash", f"the pool process died with exit code {exit_code}")
 
     def _reason_to_replace(self, child: "_Child") -> str | None:
         messages, memory = self._settings.max_process_messages, self._settings.max_process_memory
@@ -124,8 +138,13 @@ class ProcessExecutor(Executor):
         return None
 
 
+def _stop_waiting(answer: _Answer) -> None:
+    if not answer.done():
+        answer.set_result(None)
+
+
 class _Child:
-    """The worker's end of one pool process. `revive`, `call` and `replace` block, so they go `in_thread`."""
+    """The worker's end of one pool process. `revive` and `replace` block, so they go `in_thread`."""
 
     def __init__(self, pickled_calls: bytes) -> None:
         self.calls = 0
@@ -133,15 +152,21 @@ class _Child:
         self._process: multiprocessing.process.BaseProcess | fork_server.ForkedProcess | None = None
         self._ending = threading.Lock()  # so that no signal goes to an id that was freed meanwhile
         self._retired = False
+        self._on_loop: LoopEnd | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="headrace-pool")
 
     def in_thread(self, call: Callable[[], T]) -> asyncio.Future[T]:
         """There is one thread, so a call also waits for an earlier one that nobody awaits any more."""
+        self._release_pipe()  # the thread may close it
         return asyncio.wrap_future(self._thread.submit(call))
 
     @property
     def is_alive(self) -> bool:
         return bool(self._process and self._process.is_alive())
+
+    @property
+    def is_ready(self) -> bool:
+        return self.is_alive and (self._on_loop is None or self._on_loop.is_open)
 
     def memory(self) -> int:
         """Its resident bytes; 0 if it has ended."""
@@ -170,18 +195,22 @@ class _Child:
         self._reap()
         return False
 
-    def call(self, position: int, message: Message) -> object:
+    def send(self, position: int, message: Message) -> LoopEnd:
+        """Start a call. Its answer comes on the pipe that is returned."""
         self.calls += 1
-        try:
-            self._pipe.send((self.calls, position, message))
-            answer = self._pipe.recv_bytes()
-        except (EOFError, OSError):
-            return Failure("crash", f"the pool process died with exit code {self._reap(wait=True)}")
-        number, result = pool_process.read_answer(answer)
-        if number != self.calls:
-            self._reap()
-            return Failure("crash", "the pool process answered for another message, so it was replaced")
-        return result
+        self._on_loop = self._on_loop or LoopEnd(self._pipe.fileno())
+        self._on_loop.send(pickle.dumps((self.calls, position, message)))
+        return self._on_loop
+
+    async def unpickle(self, answer: bytes) -> object:
+        """An answer that names a class can run the application's code, which must not block the loop."""
+        if pickle.STACK_GLOBAL in answer and not self._retired:
+            return await asyncio.wrap_future(self._thread.submit(pool_process.result_of, answer))
+        return pool_process.result_of(answer)
+
+    async def end(self, *, wait: bool = False) -> int | None:
+        """Its exit code, once it and all that it started are gone. With `wait` it may exit by itself."""
+        return None if self._retired else await self.in_thread(lambda: self._reap(wait=wait))
 
     def time_out(self) -> None:
         """Interrupt the handler, so that its middleware and providers see the timeout."""
@@ -191,6 +220,7 @@ class _Child:
 
     def dismiss(self) -> None:
         """Tell an idle process to exit."""
+        self._release_pipe()
         if self._process:
             self._pipe.close()
 
@@ -223,7 +253,13 @@ class _Child:
     def retire(self) -> None:
         self._retired = True
         self.kill()
+        self._release_pipe()
         self._thread.shutdown(wait=False)
+
+    def _release_pipe(self) -> None:
+        if self._on_loop:
+            self._on_loop.release()
+            self._on_loop = None
 
     def _reap(self, *, wait: bool = False) -> int | None:
         if (process := self._process) is None:

@@ -20,6 +20,7 @@ from headrace.engine.call import Call
 from headrace.engine.django_support import import_application
 from headrace.engine.executors import LostResult, call_plain
 from headrace.engine.failures import HandlerTimeout, Interrupted, describe
+from headrace.engine.pool_pipe import frames_from, write_frame
 from headrace.engine.portable import portable
 from headrace.engine.steps import run_here, run_steps
 from headrace.telemetry.logs import enable_own_loggers
@@ -65,14 +66,11 @@ def serve(pipe: Connection, pickled_calls: bytes, level: int, formatter: logging
 
 def _answer_calls(pipe: Connection, calls: list[Call]) -> None:
     timeout = _Timeout(calls)
-    while True:
-        try:
-            number, position, message = pipe.recv()
-        except EOFError:
-            return
+    for frame in frames_from(pipe.fileno()):
+        number, position, message = pickle.loads(frame)
         result = call_plain(calls[position], message, timeout.overdue)
         _flush()  # the process may end by a kill
-        pipe.send_bytes(number.to_bytes(_NUMBER_BYTES) + _pickled(result))
+        write_frame(pipe.fileno(), number.to_bytes(_NUMBER_BYTES) + _pickled(result))
 
 
 class _Timeout:
@@ -106,13 +104,16 @@ def _flush() -> None:
             stream.flush()
 
 
-def read_answer(answer: bytes) -> tuple[int, object]:
-    """In the worker: the number of the call that is answered, and its result."""
-    number = int.from_bytes(answer[:_NUMBER_BYTES])
+def number_of(answer: bytes) -> int:
+    """In the worker: the number of the call that is answered."""
+    return int.from_bytes(answer[:_NUMBER_BYTES])
+
+
+def result_of(answer: bytes) -> object:
     try:
-        return number, pickle.loads(memoryview(answer)[_NUMBER_BYTES:])
+        return pickle.loads(memoryview(answer)[_NUMBER_BYTES:])
     except BaseException as error:  # a `Failure` always loads, so the handler succeeded
-        return number, LostResult(f"Its result cannot be unpickled, and was dropped: {describe(error)}")
+        return LostResult(f"Its result cannot be unpickled, and was dropped: {describe(error)}")
 
 
 def _pickled(result: object) -> bytes:
