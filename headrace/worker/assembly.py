@@ -82,7 +82,9 @@ class Assembly:
     def _call(self, registered: Registered) -> Call:
         queue, handler, owners = registered.queue, registered.handler, registered.owners
         integrated = [make(queue, handler) for make in self._integrations]
-        built_in = built_in_middleware(self.config, queue, handler)
+        built_in = built_in_middleware(
+            self.config, queue, handler, is_celery=queue in self._application.adapters
+        )
         settings = self.config.queue(queue)
         in_pool = self._in_pool if settings.workload == "cpu" and not handler.is_async else ()
         middleware = [

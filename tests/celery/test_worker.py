@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+import sys
 import time
 
 import pytest
 from kombu import Exchange, Queue
 
 from headrace.local.ports import free_port
+from headrace.local.process import Process
 from tests.support.processes import descendants, survivors
 from tests.support.waiting import until
 
@@ -317,6 +319,27 @@ def test_pool_processes_are_replaced_and_the_worker_stops_without_their_server(p
     worker.wait()
     project.run()
     assert result.get(timeout=60, interval=0.05)
+
+
+def test_an_app_without_django_does_not_load_it_for_being_installed(project):
+    project.write("import sys\n@app.task\ndef has_django():\n    return 'django.db' in sys.modules\n")
+    project.run()
+    assert project.send("has_django").get(timeout=60, interval=0.05) is False
+
+
+@slow
+def test_what_celery_beat_sends_is_run(project):
+    project.write("""
+        app.conf.beat_schedule = {"often": {"task": "proj.tick", "schedule": 0.2, "args": [7]}}
+        @app.task
+        def tick(n):
+            note("tick", n)
+    """)
+    worker = project.run()
+    beat = [sys.executable, "-m", "celery", "-A", "proj", "beat"]
+    with Process(beat, log=project.folder / "beat.log", env=project.env, cwd=project.folder):
+        until(lambda: project.notes("tick")[:2] == [7, 7])
+    assert "The app has a beat_schedule" in worker.output()
 
 
 DJANGO = {
