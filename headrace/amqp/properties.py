@@ -99,16 +99,22 @@ def _layout(fields: tuple[str, ...]) -> tuple[bytes, list[str]]:
 
 def decode_all(encoded: bytes) -> tuple[dict[str, object], dict[str, object]]:
     """All fields and all headers as Python values, more quickly than `Properties` gives them."""
-    flags, headers = int.from_bytes(encoded[:2]), b""
-    if flags & _FLAGS["headers"]:
-        start, end = _span(encoded, "headers")
-        headers = encoded[start + 4 : end]
-        encoded = (flags ^ _FLAGS["headers"]).to_bytes(2) + encoded[2:start] + encoded[end:]
-    fields: dict[str, object] = {
-        name: int.from_bytes(value) if name in _NUMBER_SIZES else table.text(value[1:])
-        for name, value in Properties(encoded).fields.items()
-    }
-    return fields, table.decode_table(headers)
+    flags, end = int.from_bytes(encoded[:2]), 2
+    fields: dict[str, object] = {}
+    headers: dict[str, object] = {}
+    for name, flag in _FLAGS.items():
+        if not flags & flag or (start := end) >= len(encoded):
+            continue
+        if name == "headers":
+            end += 4 + int.from_bytes(encoded[start : start + 4])
+            headers = table.decode_table(encoded[start + 4 : end])
+        elif name in _NUMBER_SIZES:
+            end += _NUMBER_SIZES[name]
+            fields[name] = int.from_bytes(encoded[start:end])
+        else:
+            end += 1 + encoded[start]
+            fields[name] = table.text(encoded[start + 1 : end])
+    return fields, headers
 
 
 def find_header(encoded: bytes, name: bytes) -> bytes | None:

@@ -42,12 +42,12 @@ class Tracer:
         self._running: dict[Message, Interruptible] = {}
 
     def run(self, queue: str, message: Message) -> Verdict:
-        raw, name = raw_of(message), message.type
-        delivered = self.reader.message(raw, queue)
+        delivered = self.reader.message(raw_of(message), queue)
+        name = delivered.properties.get("type")
         if name is not None and name not in self._tasks:
             return self._refuse_unknown(delivered, name, message.id)
         try:
-            request = self._request(raw, queue, delivered)
+            request = self._request(delivered)
         except Exception as error:
             signals.task_rejected.send(sender=self._consumer, message=delivered, exc=error)
             return _failure("invalid", name, error)
@@ -93,16 +93,15 @@ class Tracer:
         handled = {"task-retried": states.RETRY, "task-succeeded": states.SUCCESS}
         return str(next((handled[event] for event in events if event in handled), states.FAILURE))
 
-    def _request(self, raw: RawMessage, queue: str, delivered: Any = None) -> Any:
-        delivered = delivered or self.reader.message(raw, queue)
-        if (name := raw.field("type")) is None:
+    def _request(self, delivered: Any) -> Any:
+        if (name := delivered.properties.get("type")) is None:
             decoded(delivered)  # whose error says more, if it has one
             raise ValueError("it names no task, so it is not one of Celery's messages")
         return self.reader.request(delivered, self._tasks[name], self._hostname)
 
     def _watched(self, raw: RawMessage, queue: str) -> tuple[Any, list[str]]:
         """The request, and a list that receives its events, which alone tell what Celery made of it."""
-        request, events = self._request(raw, queue), list[str]()
+        request, events = self._request(self.reader.message(raw, queue)), list[str]()
         request.send_event = lambda event, **_: events.append(event)
         return request, events
 
