@@ -12,6 +12,7 @@ from amqp.exceptions import AccessRefused, NotAllowed, PreconditionFailed
 
 from headrace.amqp.channel import Channel
 from headrace.amqp.declare import TopologyRefused
+from headrace.amqp.endpoints import Endpoint
 from headrace.amqp.link import Link
 from headrace.config import broker_urls
 from headrace.config.broker import BrokerConfig
@@ -55,10 +56,16 @@ def is_elsewhere(app: Any, broker: BrokerConfig) -> bool:
 
 def use_broker(app: Any, broker: BrokerConfig) -> None:
     """Make whatever a task sends go to `broker`, and wait for its confirm."""
+    nodes = [Endpoint.of(broker, node) for node in broker.completed_nodes]
     if is_elsewhere(app, broker):
+        _assign(app, "broker_use_ssl", nodes[0].tls and _tls_options(nodes))
+        _assign(app, "broker_login_method", "EXTERNAL" if nodes[0].external else None)
         # Variables outrank every source of Celery's settings, and an assignment does not outrank Django's.
         urls = ";".join(_with_login(node, broker) for node in broker.completed_nodes)
         os.environ["CELERY_BROKER_READ_URL"] = os.environ["CELERY_BROKER_WRITE_URL"] = urls
+    elif nodes[0].tls:  # the config may give files that the app does not
+        own = app.conf.broker_use_ssl
+        _assign(app, "broker_use_ssl", _tls_options(nodes) | (own if isinstance(own, dict) else {}))
     app.conf.broker_transport_options["confirm_publish"] = True
     app._pool = app.amqp._producer_pool = None  # noqa: SLF001 - made already if it sent while it was imported
 
@@ -136,6 +143,25 @@ def _url(connection: Any) -> str:
     path = "/" + quote(known["virtual_host"] or "/", safe="")
     scheme = "amqps" if is_tls else "amqp"
     return urlunsplit((scheme, f"{login}@{place}:{known['port']}", path, urlencode(query), ""))
+
+
+def _tls_options(nodes: list[Endpoint]) -> dict[str, object]:
+    """As `broker_use_ssl` takes them. It has one host name for all nodes, so a cluster's are not given."""
+    first = nodes[0]
+    files = {"ca_certs": first.ca_file, "certfile": first.cert_file, "keyfile": first.key_file}
+    options: dict[str, object] = {key: str(path) for key, path in files.items() if path}
+    if not first.verify:
+        return options | {"cert_reqs": ssl.CERT_NONE}
+    if first.server_name or len({node.host for node in nodes}) == 1:
+        options["server_hostname"] = first.server_name or first.host
+    return options | {"cert_reqs": ssl.CERT_REQUIRED}
+
+
+def _assign(app: Any, key: str, value: object) -> None:
+    """Celery looks first for the key with the app's namespace, as in Django's CELERY_BROKER_USE_SSL."""
+    if prefix := app.conf.prefix:
+        app.conf[prefix + (key.upper() if prefix.isupper() else key)] = value
+    app.conf[key] = value
 
 
 def _with_login(node: Any, broker: BrokerConfig) -> str:

@@ -1,5 +1,6 @@
 """What the app uses that is ignored here, or behaves differently. A worker logs it, and `doctor` shows it."""
 
+import ssl
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -106,6 +107,14 @@ def _of_settings(app: Any) -> Iterator[Finding]:
         if keys := [key for key in changed if key.startswith(starts)]:
             changed = [key for key in changed if key not in keys]
             yield _warning(f"Celery's {', '.join(keys)} has no effect here.", consequence, remedy)
+    tls = app.conf.broker_use_ssl
+    if isinstance(tls, dict) and "server_hostname" not in tls and tls.get("cert_reqs") != ssl.CERT_NONE:
+        yield Finding(
+            "info",
+            "This worker checks the host name in the broker's certificate, which Celery's would not.",
+            "It does not connect if the certificate lacks the name in broker_url.",
+            "To expect another name, give it as server_hostname in broker_use_ssl.",
+        )
     if any(word in (pool := settings.pool_name(app)) for word in ("gevent", "eventlet")):
         consequence = "Tasks run in real threads, and nothing is monkey-patched."
         yield _warning(f"worker_pool is {pool}.", consequence, "Set concurrency in the queue's table.")
