@@ -5,6 +5,7 @@ medians are printed. CPU and memory (PSS) are those of the worker and all its ch
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import statistics
@@ -16,6 +17,7 @@ from pathlib import Path
 import psutil
 from celery import Celery
 
+import headrace
 from headrace.local.process import Process
 from headrace.local.sources import throwaway_broker
 
@@ -27,17 +29,8 @@ _ORDER = {"id": 1, "customer": "c-1042", "lines": [{"sku": "a-1", "count": 2}]}
 
 def workers(concurrency: int) -> dict[str, tuple[list[str], str]]:
     """Each one's arguments, and the queue's table in headrace.toml."""
-    celery = [
-        "celery",
-        "-A",
-        "proj",
-        "worker",
-        "-c",
-        str(concurrency),
-        "--without-gossip",
-        "--without-mingle",
-    ]
-    celery += ["--without-heartbeat"]
+    celery = ["celery", "-A", "proj", "worker", "-c", str(concurrency)]
+    celery += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
     found = {}
     for pool, workload in (("prefork", "cpu"), ("threads", "io")):
         table = f'workload = "{workload}"\nconcurrency = {concurrency}\n'
@@ -82,6 +75,8 @@ def measure(url: str, arguments: list[str], table: str, tasks: int, seconds: flo
 
 def compare(url: str, options: argparse.Namespace) -> None:
     subjects = {name: each for name, each in workers(options.concurrency).items() if options.only in name}
+    # As pip does for both. Compiling at each start would count against the memory of a checkout alone.
+    compileall.compile_dir(Path(headrace.__file__).parent, quiet=1)
     runs: dict[str, list[tuple[float, ...]]] = {name: [] for name in subjects}
     for _ in range(options.rounds):
         for name, (arguments, table) in subjects.items():
