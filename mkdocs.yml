@@ -82,6 +82,7 @@ nav:
           - reference/dead-letters.md
           - reference/console.md
           - reference/broker.md
+          - reference/celery.md
       - The project:
           - upgrading.md
           - performance.md

@@ -1,0 +1,52 @@
+"""The Celery guide, followed from its first block to its last."""
+
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from headrace import SyncPublisher
+from headrace.local.workers import WorkerGroup
+from tests.support.pages import blocks
+from tests.support.waiting import until
+
+PAGE = "guides/celery.md"
+
+
+@pytest.mark.slow
+def test_the_guide_s_app_runs_fails_is_redriven_and_gets_manifests(tmp_path, vhost, headrace):
+    for block in blocks(PAGE, "python"):
+        (tmp_path / block.splitlines()[0].removeprefix("# ")).write_text(block)
+    threads, kubernetes = blocks(PAGE, "toml")
+    run, listing, redrive, k8s = (shlex.split(line)[1:] for line in "".join(blocks(PAGE, "sh")).splitlines())
+    env = vhost.env(BROKER_URL=vhost.url, PYTHONUNBUFFERED="1")
+    del env["HEADRACE_BROKER__URL"]
+
+    def python(*arguments):
+        command = [sys.executable, *arguments]
+        return subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, check=True)
+
+    with WorkerGroup(run[1], env=env, cwd=tmp_path) as fleet:
+        (worker := fleet.start()).wait_ready()
+        assert python("send.py").stdout == b"2.0\n"
+        python("-c", "from proj import divide; divide.delay(1, 0)")
+        until(lambda: worker.metric("headrace_messages_total", outcome="dead_letter") == 1)
+        assert "proj.divide" in headrace(*listing, env=env).stdout
+        assert headrace(*redrive, env=env).returncode == 0
+        until(lambda: worker.metric("headrace_messages_total", outcome="dead_letter") == 2)
+        assert worker.stop() == 0
+
+    (tmp_path / "headrace.toml").write_text(threads)
+    with WorkerGroup("both:worker", env=env, cwd=tmp_path) as fleet:
+        (worker := fleet.start()).wait_ready()
+        with SyncPublisher(vhost.config()) as publisher:
+            publisher.publish("orders", {"id": 7})
+        until(lambda: "order 7" in worker.output())
+        assert python("send.py").stdout == b"2.0\n" and "tasks run in threads" in worker.output()
+
+    (tmp_path / "headrace.toml").write_text(kubernetes)
+    assert headrace(*k8s, env=env).returncode == 0
+    manifests = "".join(each.read_text() for each in (tmp_path / "k8s").glob("*.yaml"))
+    assert "kind: ScaledObject" in manifests and "terminationGracePeriodSeconds: 3480" in manifests
