@@ -123,6 +123,7 @@ def test_a_countdown_waits_in_the_broker_and_outlives_the_worker(project, vhost)
     worker = project.run()
     for _ in range(30):
         project.send("now", countdown=90 * 86_400)
+    until(lambda: worker.metric("headrace_messages_total", outcome="deferred") == 30)  # which declares queues
     due, soon = time.time() + 4, project.send("now", countdown=4)
     until(lambda: worker.metric("headrace_messages_total", outcome="deferred") == 31)
     assert worker.metric("headrace_buffered") == 0
