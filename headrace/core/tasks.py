@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, Self, TypeVar
 
 from headrace.core.timing import Backoff
@@ -12,6 +12,7 @@ log = logging.getLogger("headrace")
 T = TypeVar("T")
 
 _LAST_CLEANUP_SECONDS = 2.0
+_CANCEL_AGAIN_SECONDS = 5.0
 
 
 def abandonable(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -19,6 +20,18 @@ def abandonable(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     task = asyncio.create_task(work)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task
+
+
+async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks until they have ended.
+
+    Once is not enough: Python 3.11's `wait_for`, which database clients use, loses a cancellation that
+    arrives together with its result.
+    """
+    while tasks:
+        for task in tasks:
+            task.cancel()
+        _, tasks = await asyncio.wait(tasks, timeout=_CANCEL_AGAIN_SECONDS)
 
 
 class Background:
@@ -34,10 +47,7 @@ class Background:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        await cancel_and_wait(self._tasks)
 
     def start(self, name: str, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
         """`name` completes the sentence "... failed unexpectedly". Cancelling the task ends the loop."""

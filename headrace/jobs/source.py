@@ -9,7 +9,7 @@ from functools import partial
 
 from headrace.config import Config
 from headrace.core.outcomes import DeadLetter, Failure, GiveBack, Settled
-from headrace.core.tasks import Background
+from headrace.core.tasks import Background, cancel_and_wait
 from headrace.core.timing import wait_for
 from headrace.engine.scheduler import Scheduler
 from headrace.jobs.claims import ALONE, MOST_AT_ONCE, POISON, Claimed, Claims
@@ -83,9 +83,7 @@ class PostgresSource:
 
     async def stop(self) -> None:
         async with self._claiming:
-            for task in self._tasks:
-                task.cancel()
-        await asyncio.wait(self._tasks)
+            await cancel_and_wait(self._tasks)
 
     async def close(self, within: float) -> bool:
         """A handler's thread may outlive the drain, so the leases that are left have to run out."""
