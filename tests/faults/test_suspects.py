@@ -250,13 +250,15 @@ async def test_a_message_that_cannot_be_settled_stalls_its_own_queue_aloud_and_n
     worker.handler("a")(lambda: 1 / 0)
     worker.handler("b")(lambda body: done.append(body))
     stalled = counter("headrace_stalled", queue="a", reason="settlement")
-    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.5)
     await fill(config, "a", [])
     vhost.policy("retry", {"max-length": 1})
     await fill_until_refused(vhost, "a.retry.10m")
     async with Publisher(config) as publisher:
         await publisher.publish("a.suspect", 0)
     async with running(worker, config, wait=False) as runtime:
+        # A stall is logged once, so it names the broker's refusal only if that came first.
+        await async_until(lambda: "a: cannot store" in caplog.text)
+        monkeypatch.setattr(stalls, "STALL_SECONDS", 0.5)
         await async_until(
             lambda: "a is stalled: it cannot settle 1 of its messages: a: cannot store" in caplog.text
         )
