@@ -1,17 +1,17 @@
+import gc
 import os
-import subprocess
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from headrace.local.broker import LocalBroker
-from headrace.local.node import VERSION
 from headrace.local.sources import throwaway_broker
+from tests.support.brokers import QUICK_STATISTICS, QUICK_TICKS, RABBITMQ, quick_broker
+from tests.support.postgres import Postgres
 from tests.support.users import User
 from tests.support.vhost import VirtualHost
 
-pytest_plugins = ["tests.support.limits"]
+pytest_plugins = ["tests.support.limits", "tests.support.one_broker", "tests.support.commands"]
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -22,30 +22,32 @@ for variable in list(os.environ):
     if variable.startswith("HEADRACE_") and not variable.startswith("HEADRACE_TEST_"):
         del os.environ[variable]
 
-RABBITMQ = os.environ.get("HEADRACE_TEST_RABBITMQ") or VERSION
-# These cut the broker's waits for statistics, consumer timeouts and dead-letter retries to a second or two.
-QUICK_STATISTICS = [
-    "collect_statistics_interval = 500",
-    "management.db_cache_multiplier = 0",
-    "management.sample_retention_policies.global.605 = 1",
-    "management.sample_retention_policies.basic.605 = 1",
-    "management.sample_retention_policies.detailed.605 = 1",
-]
-QUICK_TICKS = (
-    "-rabbit channel_tick_interval 500 -rabbit quorum_tick_interval 500 "
-    "-rabbit dead_letter_worker_publisher_confirm_timeout 2000"
-)
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Every test process collects every test, so they share their bytecode and skip garbage collection."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        sys.dont_write_bytecode = before
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
 def make_broker():
     """Builds a broker of the version under test, with more lines for rabbitmq.conf. Enter it to start it."""
-    return lambda *config: LocalBroker(RABBITMQ, config=[*QUICK_STATISTICS, *config], erlang_args=QUICK_TICKS)
+    return quick_broker
 
 
 @pytest.fixture(scope="session")
-def broker():
-    """Shared by the tests of one process: never stop it or raise an alarm on it."""
+def broker(borrowed_broker):
+    """Shared with other tests, some of which run at the same time: never stop it or raise an alarm on it."""
+    if borrowed_broker:
+        yield borrowed_broker
+        return
     with throwaway_broker(RABBITMQ, config=QUICK_STATISTICS, erlang_args=QUICK_TICKS) as shared:
         yield shared
 
@@ -71,6 +73,12 @@ def make_user(vhost):
         vhost.api(f"users/{user.name}", "DELETE")
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as shared:
+        yield shared
+
+
 @pytest.fixture
 def own_broker(make_broker):
     """For a test that kills its broker or raises an alarm."""
@@ -84,11 +92,11 @@ def own_vhost(own_broker):
 
 
 @pytest.fixture
-def headrace(tmp_path):
+def headrace(tmp_path, run_command):
     """Runs the command line in `tmp_path`. Keywords go to `subprocess.run`."""
 
     def run(*args, **options):
         defaults = {"cwd": tmp_path, "capture_output": True, "text": True, "timeout": 150, "input": ""}
-        return subprocess.run([sys.executable, "-m", "headrace", *map(str, args)], **defaults | options)
+        return run_command([*map(str, args)], **defaults | options)
 
     return run

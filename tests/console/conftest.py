@@ -14,7 +14,7 @@ from headrace.core import headers as names
 from headrace.local.ports import HOST, free_port, is_listening
 from headrace.local.process import Process
 from headrace.operations.declare import declare_all
-from tests.jobs.conftest import db, postgres, template, url  # noqa: F401
+from tests.jobs.conftest import db, template, url  # noqa: F401
 from tests.support.apps import app  # noqa: F401
 from tests.support.running import other_client
 from tests.support.waiting import until

@@ -6,14 +6,7 @@ import pytest
 
 from headrace import jobs
 from headrace.jobs.relay import Relay
-from tests.support.postgres import Postgres
 from tests.support.waiting import async_until
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    with Postgres() as shared:
-        yield shared
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,8 @@ def test_nothing_is_lost_through_one_fault_of_each_kind():
     assert (code, report["lost"], report["still_queued"], report["healthy_dead_lettered"]) == (0, 0, 0, 0)
     assert report["handled"] + report["dead_lettered"] == report["sent"] >= 3000
     assert report["faults"].keys() == WEIGHTS.keys() - ({"partition"} if why_not() else set())
+    if why_not():
+        pytest.skip(f"Every fault passed but the partition, which was left out: {why_not()}")
 
 
 @pytest.mark.slow

@@ -15,8 +15,8 @@ def complaint(condition):
 
 def test_a_wait_shows_its_source_its_place_and_the_values_that_it_compares():
     seen, wanted = ["a", "b"], 3
-    said = complaint(lambda: seen and len(seen) == wanted)
-    assert "test_waiting.py:18" in said and "lambda: seen and len(seen) == wanted" in said
+    said = complaint(lambda wanted=wanted: seen and len(seen) == wanted)
+    assert "test_waiting.py:18" in said and ": seen and len(seen) == wanted" in said
     assert all(f"where {part}" in said for part in ("seen = ['a', 'b']", "len(seen) = 2", "wanted = 3"))
 
 

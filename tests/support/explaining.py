@@ -17,7 +17,10 @@ class Explanation:
 
     def evaluate(self):
         variables = inspect.getclosurevars(self._condition).nonlocals
-        scope = self._condition.__globals__ | variables | {"_note": self._note}
+        defaults = {
+            name: each.default for name, each in inspect.signature(self._condition).parameters.items()
+        }
+        scope = self._condition.__globals__ | variables | defaults | {"_note": self._note}
         source = ast.unparse(_NoteOperands().visit(_definition(self._condition)))
         if isinstance(self._node, ast.Lambda):
             return eval(source, scope)()

@@ -46,14 +46,19 @@ async def other_client(vhost):
 async def ready(vhost, queue):
     """Messages that wait. Unlike the management API's count, this one does not lag."""
     async with other_client(vhost) as channel:
-        return (await channel.declare_queue(queue, passive=True)).declaration_result.message_count
+        return await _count(channel, queue)
 
 
 async def has_ready(vhost, queue, count):
     async def reached():
-        return await ready(vhost, queue) == count
+        return await _count(channel, queue) == count
 
-    await async_until(reached)
+    async with other_client(vhost) as channel:
+        await async_until(reached)
+
+
+async def _count(channel, queue):
+    return (await channel.declare_queue(queue, passive=True)).declaration_result.message_count
 
 
 async def take(vhost, queue, count):
