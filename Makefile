@@ -4,18 +4,26 @@ BIN := $(VENV)/bin
 
 # What talks to the broker most directly, and so runs on the older RabbitMQ too.
 CORE := tests/amqp tests/consumer tests/faults tests/operations tests/publisher
+# Tests spend much of their time waiting, so there are more processes than a small machine has cores.
+QUICK := -q -n 5 --dist worksteal --one-broker -m "not slow"
+EXTRAS := celery,console,local,otel,postgres,redis,reload,report,dev
 
-.PHONY: demo test test-all lint docs reference bench clean
+.PHONY: demo test test-all test-oldest lint docs reference bench clean
 
 demo: $(VENV)/.local  ## Replay a burst into a real broker and account for every message
 	@$(BIN)/headrace demo
 
+# Tests start hundreds of workers. With PYTHONDONTWRITEBYTECODE set, each would compile the package again.
 test: $(VENV)/.dev  ## The core tests, against a real broker
-	$(BIN)/pytest -q -n 3 -m "not slow"
+	@$(BIN)/python -m compileall -q -j 0 headrace
+	$(BIN)/pytest $(QUICK) --fork-commands
 
 test-all: test  ## The slow tests too, then the core again on RabbitMQ 3.13
-	$(BIN)/pytest -q -n 3 -m slow
-	HEADRACE_TEST_RABBITMQ=3.13.7 $(BIN)/pytest -q -n 3 -m "not slow" $(CORE)
+	$(BIN)/pytest -q -n 3 --dist worksteal -m slow
+	HEADRACE_TEST_RABBITMQ=3.13.7 $(BIN)/pytest $(QUICK) $(CORE)
+
+test-oldest: .venv-oldest/.dev  ## The core tests, on the oldest Python and dependencies that we allow
+	.venv-oldest/bin/pytest $(QUICK)
 
 docs: $(VENV)/.docs  ## Build the manual into site/; a broken link fails it
 	$(BIN)/zensical build --strict --clean
@@ -32,9 +40,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/deptry headrace
 
 clean:
-	rm -rf $(VENV) .venv-bench .pytest_cache .mypy_cache .ruff_cache .import_linter_cache .hypothesis .cache dist site
+	rm -rf $(VENV) .venv-bench .venv-oldest .pytest_cache .mypy_cache .ruff_cache .import_linter_cache .hypothesis .cache dist site
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: make PYTHON=python3.13")'
@@ -45,11 +54,16 @@ $(VENV)/.local: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[console,local,otel,postgres,redis,reload,report,dev]"
+	$(BIN)/pip install -q -e ".[$(EXTRAS)]"
 	@touch $@ $(VENV)/.local
 
 $(VENV)/.docs: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[docs]"
+	@touch $@
+
+.venv-oldest/.dev: $(VENV)/.dev
+	$(BIN)/uv venv -q --clear --seed --python 3.11 .venv-oldest
+	$(BIN)/uv pip install -q --python .venv-oldest --resolution lowest-direct --compile-bytecode -e ".[$(EXTRAS)]"
 	@touch $@
 
 .venv-bench/.peers: pyproject.toml benchmarks/consumers/requirements.txt
