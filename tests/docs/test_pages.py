@@ -48,6 +48,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
+def test_every_page_with_python_is_named_by_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    names = [
+        page.relative_to(ROOT).as_posix().removeprefix("docs/") for page in PAGES if blocks(page, "python")
+    ]
+    assert [name for name in names if f'{name}"' not in tests] == [], "no test runs their snippets"
+
+
 def test_the_calculator_prints_what_its_page_shows(headrace):
     command, _, shown = blocks(ROOT / "docs/reference/prefetch.md", "console")[0].partition("\n")
     assert headrace(*command.split()[2:]).stdout == shown

@@ -25,3 +25,10 @@ def test_no_link_leaves_the_manual_for_a_file_that_the_site_lacks():
         if not (path.parent / target).resolve().is_relative_to(DOCS.resolve())
     ]
     assert not outside, "name the path in code font instead"
+
+
+def test_no_page_reads_differently_on_the_site_than_on_github():
+    """The site restarts a list at a block indented by three spaces, and shows the escape of a cell's bar."""
+    traps = r"^\d\. .*(?:\n .*)*\n\n   \S|^\|.*\\\|"
+    found = {name: re.findall(traps, path.read_text(), re.MULTILINE) for name, path in PAGES.items()}
+    assert not {name: lines for name, lines in found.items() if lines}, "indent by four, and avoid the bar"
