@@ -68,6 +68,7 @@ nav:
           - reference/publishing.md
           - reference/jobs.md
           - reference/bus.md
+          - reference/celery.md
       - Load and scaling:
           - reference/prefetch.md
           - reference/scenarios.md
@@ -82,7 +83,6 @@ nav:
           - reference/dead-letters.md
           - reference/console.md
           - reference/broker.md
-          - reference/celery.md
       - The project:
           - upgrading.md
           - performance.md
