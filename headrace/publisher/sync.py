@@ -180,6 +180,11 @@ class _Outcome(Future[None]):
         return self._confirm.exception()
 
 
+def config_of(publisher: SyncPublisher) -> Config:
+    """It is a function so that it is no part of the publisher's public methods."""
+    return publisher._config  # noqa: SLF001
+
+
 @atexit.register
 def _flush_everyone() -> None:
     """Registered at import, it runs after the application's own exit functions, which may publish."""

@@ -11,6 +11,7 @@ import psycopg
 import pytest
 
 from headrace import SyncPublisher
+from headrace.core.partitions import partition_of
 from headrace.local import http
 from headrace.local.ports import HOST, free_port, is_listening, release_port
 from headrace.local.process import Process
@@ -86,6 +87,20 @@ def test_only_what_is_committed_is_published_and_as_it_was_then(env, vhost):
     first, second = asyncio.run(take(vhost, "q", 2))
     assert first.body == b"before the commit"
     assert (second.body, second.content_type, second.type) == (b'{"n":1}', "application/json", "kept")
+
+
+def test_a_key_is_checked_against_the_config_of_the_given_publisher(env, vhost):
+    program = """
+        from headrace import Config, SyncPublisher
+        from headrace.integrations.django import publish_on_commit
+
+        own = SyncPublisher(Config(broker=Config.load().broker, queues={"q": {"partitions": 2}}))
+        own.declare("q")
+        publish_on_commit("q", "in order", publisher=own, key="customer")
+    """
+    assert shell(env, program).returncode == 0
+    [message] = asyncio.run(take(vhost, f"q.{partition_of('customer', 2)}", 1))
+    assert message.body == b"in order"
 
 
 def test_the_file_overrides_the_settings_and_a_mistake_names_its_source(env, tmp_path):

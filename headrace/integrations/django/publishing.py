@@ -4,10 +4,11 @@ import logging
 from functools import lru_cache
 from typing import Unpack
 
-from headrace.config import Config, django_settings
+from headrace.config import django_settings
 from headrace.core.errors import PublishError
 from headrace.publisher import SyncPublisher
 from headrace.publisher.outgoing import Headers, Options, to_queue
+from headrace.publisher.sync import config_of
 
 log = logging.getLogger("headrace")
 
@@ -32,14 +33,14 @@ def publish_on_commit(
     """
     from django.db import transaction
 
-    config, shared = _shared(repr(django_settings.table()))
-    outgoing = to_queue(config, queue, body, id, headers, options)
+    sender = publisher or _shared(repr(django_settings.table()))
+    outgoing = to_queue(config_of(sender), queue, body, id, headers, options)
     options["content_type"] = outgoing.properties.text("content_type")
     headers = dict(headers or {})
 
     def publish() -> None:
         try:
-            (publisher or shared).publish(queue, outgoing.body, id=outgoing.id, headers=headers, **options)
+            sender.publish(queue, outgoing.body, id=outgoing.id, headers=headers, **options)
         except PublishError:
             log.exception(
                 "The transaction committed, but publishing message %r to %r failed", outgoing.id, queue
@@ -50,7 +51,6 @@ def publish_on_commit(
 
 
 @lru_cache(maxsize=1)
-def _shared(_settings: str) -> tuple[Config, SyncPublisher]:
-    """They are made again when the settings change, as they do under `override_settings`."""
-    config = Config.load()
-    return config, SyncPublisher(config, timeout=_TIMEOUT_SECONDS)
+def _shared(_settings: str) -> SyncPublisher:
+    """It is made again when the settings change, as they do under `override_settings`."""
+    return SyncPublisher(timeout=_TIMEOUT_SECONDS)
