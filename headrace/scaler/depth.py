@@ -18,6 +18,7 @@ _LONGEST_REST = 5.0
 class Depth(NamedTuple):
     waiting: int
     workers: int  # that are subscribed, whether or not they report
+    is_counted: bool = True  # False if there may be any number of workers beyond those
 
 
 class NoSuchQueue(BrokerError):
@@ -58,7 +59,8 @@ class PartitionedDepth:
     async def read(self) -> Depth:
         depths = [await partition.read() for partition in self._partitions]
         workers = max(_working(self._fleet), 1) if any(each.workers for each in depths) else 0
-        return Depth(sum(each.waiting for each in depths), workers)
+        is_counted = not workers or bool(self._fleet.reports())
+        return Depth(sum(each.waiting for each in depths), workers, is_counted)
 
 
 class PostgresDepth:
@@ -74,7 +76,7 @@ class PostgresDepth:
         if (began := time.monotonic()) >= self._stale_at:
             self._waiting = await self._count()
             self._stale_at = began + min(_REST_PER_SECOND_SPENT * (time.monotonic() - began), _LONGEST_REST)
-        return Depth(self._waiting, _working(self._fleet))
+        return Depth(self._waiting, _working(self._fleet), is_counted=not self._fleet.problem)
 
 
 def _working(fleet: FleetReports) -> int:

@@ -89,7 +89,9 @@ class QueueScaler:
             return _MISSING_SECONDS if is_missing else SAMPLE_SECONDS
         # A paused worker is no consumer, so until all have been heard a paused fleet looks like none.
         if self.fleet.is_complete or self.fleet.problem:
-            self._keep(self._decide(depth), is_ready=True)
+            answer = self._decide(depth)
+            # A worker that has just started has yet to report, which is no cause for a warning.
+            self._keep(answer, is_ready=True, is_expected=answer.blind and not self.fleet.problem)
         else:
             waiting = _blind(self._last.answer, "The first reports are on their way")
             self._keep(waiting, is_ready=False, is_expected=True)
@@ -113,6 +115,8 @@ class QueueScaler:
                 self._most_while_paused = sample.pods
             reason = f"The queue is {self.pause}, so the fleet does not grow."
             answer = answer._replace(replicas=min(answer.replicas, self._most_while_paused), reason=reason)
+        if not depth.is_counted and answer.replicas < self._rule.settings.max_replicas:
+            answer = _blind(answer, "Without reports this queue's workers cannot be counted")
         if fleet.problem:
             return answer._replace(reason=f"{answer.reason} Reports cannot be read: {fleet.problem}")
         return answer

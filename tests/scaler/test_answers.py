@@ -12,7 +12,7 @@ from headrace.core.pauses import Pause
 from headrace.operations import reports as reading
 from headrace.operations.reports import FleetReports
 from headrace.scaler import queue_scaler
-from headrace.scaler.depth import Depth
+from headrace.scaler.depth import Depth, PartitionedDepth, PostgresDepth
 from headrace.scaler.metrics import ScalerMetrics
 from headrace.scaler.queue_scaler import QueueScaler
 from tests.support.reports import report
@@ -148,6 +148,30 @@ async def test_a_queue_that_cannot_be_read_from_the_start_is_a_warning(world, ca
     world.error = BrokerError("the login was refused")
     await world.run(1)
     assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+async def test_a_partitioned_fleet_that_falls_silent_is_not_taken_for_one_pod(monkeypatch):
+    world = World(monkeypatch, partitions=16, concurrency=4)
+    world.read = PartitionedDepth([SimpleNamespace(read=world.read)], world.fleet).read
+    assert not (await world.run(30)).blind
+    world.consumers = 1  # the broker counts only a partition's active consumer
+    assert math.ceil((await world.run(60, 4, slots=4, **busy(30, 0.1))).replicas) == 4
+    silent = await world.run(60)
+    assert silent.blind and "cannot be counted" in silent.reason
+    world.waiting = 100_000
+    growing = await world.run(1)
+    assert (growing.blind, growing.replicas) == (False, 4)
+
+
+async def test_a_fleet_on_postgres_whose_reports_cannot_be_read_is_not_taken_for_none(world):
+    async def count():
+        return 0
+
+    world.read = PostgresDepth(count, world.fleet).read
+    assert not (await world.run(30, 4, **busy(150, 0.1))).blind
+    world.fleet.problem = BrokerError("permission denied for table reports")
+    answer = await world.run(30)
+    assert answer.blind and "permission denied" in answer.reason
 
 
 async def test_draining_workers_are_not_counted(world):
