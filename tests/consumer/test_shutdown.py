@@ -15,7 +15,7 @@ async def handle(number: int):
 """
 
 
-@pytest.mark.parametrize("pause", [0, 0.005])
+@pytest.mark.parametrize("pause", [0, pytest.param(0.005, marks=pytest.mark.slow)])
 async def test_sigterm_in_mid_burst_runs_nothing_twice_and_loses_nothing(vhost, app, pause):
     code = f"""
     @worker.handler("q")

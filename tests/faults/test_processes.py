@@ -10,6 +10,7 @@ from tests.support.running import fill, has_ready, other_client, ready, running,
 from tests.support.waiting import async_until, until
 
 
+@pytest.mark.slow
 async def test_a_message_with_no_id_gets_exactly_its_attempts_across_three_workers_and_a_restart(vhost, app):
     code = """
     @worker.handler("q")

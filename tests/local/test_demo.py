@@ -21,6 +21,7 @@ from tests.support.processes import descendants, survivors
 from tests.support.waiting import until
 
 
+@pytest.mark.slow
 def test_the_demo_accounts_for_every_message_and_leaves_the_users_broker_as_it_was(vhost, headrace):
     done = headrace("demo", "--compress", 10, "--json", env=vhost.env())
     assert done.returncode == 0, done.stderr
