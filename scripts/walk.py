@@ -1,6 +1,7 @@
 """Every command and every config table, found in the code."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import get_origin
 
 import click
@@ -16,7 +17,9 @@ def commands(parent: click.Context | None = None) -> Iterator[click.Context]:
     parent = parent or click.Context(headrace, info_name="headrace", terminal_width=100)
     if isinstance(group := parent.command, click.Group):
         for name in group.list_commands(parent):
-            context = click.Context(group.get_command(parent, name), parent, name)
+            command = copy(group.get_command(parent, name))
+            command._help_option = None  # click keeps it from the first run, which may have had -h
+            context = click.Context(command, parent, name)
             yield context
             yield from commands(context)
 

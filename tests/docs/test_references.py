@@ -1,11 +1,15 @@
 import re
 
+from click.testing import CliRunner
+
+from headrace.cli.main import headrace
 from scripts.reference import pages
 from scripts.surface import PINNED, surface
 from tests.support.pages import DOCS
 
 
 def test_the_generated_pages_match_the_code():
+    CliRunner().invoke(headrace, ["k8s", "--help"])  # a command that ran before must make no difference
     stale = [path.name for path, text in pages().items() if path.read_text() != text]
     assert not stale, "run `make reference`"
 
