@@ -108,10 +108,11 @@ class ProcessExecutor(Executor):
         is_late = True
         try:
             answer = await waiting
+            if answer is None and pipe.has_input():  # the handler has ended, and it is the loop that is late
+                answer = await _last_answer(pipe)
             if (is_late := answer is None and pipe.is_open) and call.has_layers:
                 child.time_out()
-                await asyncio.wait([last := pipe.receive()], timeout=CLEANUP_SECONDS)
-                answer = last.result() if last.done() else None
+                answer = await _last_answer(pipe)
         finally:
             self._deadlines.discard(waiting)
             del self._running[message]
@@ -138,6 +139,11 @@ class ProcessExecutor(Executor):
         return None
 
 
+async def _last_answer(pipe: LoopEnd) -> bytes | None:
+    await asyncio.wait([answer := pipe.receive()], timeout=CLEANUP_SECONDS)
+    return None if answer.cancel() else answer.result()
+
+
 def _stop_waiting(answer: _Answer) -> None:
     if not answer.done():
         answer.set_result(None)
@@ -151,7 +157,7 @@ class _Child:
         self._pickled_calls = pickled_calls
         self._process: multiprocessing.process.BaseProcess | fork_server.ForkedProcess | None = None
         self._ending = threading.Lock()  # so that no signal goes to an id that was freed meanwhile
-        self._retired = False
+        self._retired = self._is_killed = False
         self._on_loop: LoopEnd | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="headrace-pool")
 
@@ -166,7 +172,8 @@ class _Child:
 
     @property
     def is_ready(self) -> bool:
-        return self.is_alive and (self._on_loop is None or self._on_loop.is_open)
+        """A process that was killed can seem alive for a moment."""
+        return not self._is_killed and self.is_alive and (self._on_loop is None or self._on_loop.is_open)
 
     def memory(self) -> int:
         """Its resident bytes; 0 if it has ended."""
@@ -240,6 +247,7 @@ class _Child:
         with self._ending:
             if not self._process or not (pid := self._process.pid):
                 return
+            self._is_killed = True
             descendants: list[psutil.Process] = []
             with suppress(psutil.Error):
                 descendants = psutil.Process(pid).children(recursive=True) if self.is_alive else []
@@ -268,7 +276,7 @@ class _Child:
             process.join(_EXIT_SECONDS)
         self.kill()
         with self._ending:
-            self._process, self.calls = None, 0
+            self._process, self.calls, self._is_killed = None, 0, False
         process.join()
         self._pipe.close()
         return process.exitcode

@@ -57,6 +57,12 @@ class LoopEnd:
         self._hand_over()
         return waiter
 
+    def has_input(self) -> bool:
+        """Whether a frame has begun to arrive, also if the loop was too busy to notice."""
+        if self.is_open:
+            self._read()
+        return bool(self._received)
+
     def release(self) -> None:
         if self.is_open:
             self.is_open, self._unsent = False, memoryview(b"")

@@ -107,6 +107,8 @@ class ThreadExecutor(Executor):
                 overrun.set_result(None)
 
     def _time_out(self, answer: _Answer) -> None:
+        if any(ended is answer for ended, _ in self._results.copy()):
+            return  # the handler has ended, and it is the loop that is late
         self._late.add(answer)
         if self._calls[answer][0].has_layers:
             self._loop.call_later(CLEANUP_SECONDS, self._give_up, answer)
