@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 import subprocess
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -83,8 +85,12 @@ def load(path):
 
 def parse(stream):
     """As Kubernetes reads it: YAML 1.1."""
-    yaml = YAML(typ="safe", pure=True)
-    return [yaml.load(f"%YAML 1.1\n---\n{text}") for text in re.split(r"(?m)^---\n", stream)]
+    return [deepcopy(_document(text)) for text in re.split(r"(?m)^---\n", stream)]
+
+
+@cache  # parsing is most of these tests' time, and most documents are the same from test to test
+def _document(text):
+    return YAML(typ="safe", pure=True).load(f"%YAML 1.1\n---\n{text}")
 
 
 def objects(folder, kind):
