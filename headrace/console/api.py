@@ -148,8 +148,8 @@ class Api:
 
     async def find(self, request: Request) -> object:
         order = await _parse(request, _Find)
-        desk, target = self._console.desk(order.queue), f"dead letter {order.key} of {order.queue}"
-        with self._console.audit.recording(_who(request), "open", target):
+        desk = self._console.desk(order.queue)
+        with self._console.audit.recording(_who(request), "open", desk.name_of(order.key)):
             return await desk.find(order.key)
 
     async def act(self, request: Request) -> None:

@@ -157,7 +157,7 @@ class Desk:
             verb = "Redrove" if order.action == "redrive" else "Purged"
             return f"{verb} {done:,} of {order.count:,}." + (gone if done < order.count else "")
 
-        self._start(Action(order.action, who, self._target(order, summary), letters, order.count), act)
+        self._start(Action(order.action, who, self._target(order), letters, order.count), act)
 
     async def stop(self) -> None:
         """Moves that have begun are finished, and the other letters are put back."""
@@ -184,11 +184,15 @@ class Desk:
             "Someone has changed or read these dead letters since, so nothing was done. Look again."
         )
 
-    def _target(self, order: Order, summary: Summary) -> str:
+    def name_of(self, key: str) -> str:
+        """The audit names a letter by its message id, since a key means nothing outside the console."""
+        groups = self.reading.summary.groups if self.reading else []
+        listed = (each.id for group in groups for each in group.letters if each.key == key)
+        return f"dead letter {next(listed, key)} of {self._queue}"
+
+    def _target(self, order: Order) -> str:
         if order.key:
-            listed = (each.id for group in summary.groups for each in group.letters if each.key == order.key)
-            edit = ", with a new body" if order.body is not None else ""
-            return f"dead letter {next(listed, order.key)} of {self._queue}{edit}"
+            return self.name_of(order.key) + (", with a new body" if order.body is not None else "")
         return f"{order.count:,} dead letters of {self._queue}" + (
             f", in group {order.group}" if order.group else ""
         )

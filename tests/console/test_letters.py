@@ -34,6 +34,8 @@ async def test_only_what_was_confirmed_is_touched(start_console, vhost, bury):
     assert console.post("act", **order(reading, "purge"))[0] == 409  # from a page that still shows five
 
     [first, _] = console.get("letters", queue="q", group=refusals["id"])["reading"]["groups"][0]["letters"]
+    assert console.post("find", queue="q", key=first["key"])[0] == 200
+    assert "dead letter Refused-0 of q" in console.process.output()
     one = order(reading, "redrive", group=refusals["id"], key=first["key"], count=1, body="é")
     assert console.post("act", **one)[0] == 200
     assert console.settled()["reading"]["count"] == 1
