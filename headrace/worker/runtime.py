@@ -95,6 +95,7 @@ class Runtime:
                 stall = partial(self.health.stall_of, runner)
                 reporter = Reporter(runner.queue, runner.scheduler, stall, runner.outlet)
                 background.start(f"{runner.queue}: reporting", partial(reporter.run, stopping))
+        log.info("Started. Waiting for messages on %s", ", ".join(self._handlers))
         try:
             await asyncio.Event().wait()
         finally:

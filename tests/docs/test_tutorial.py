@@ -44,6 +44,7 @@ class Reader:
             command, *shown = step.splitlines()
             if command.startswith("headrace run "):
                 self.restart_worker(command)
+                self.text("\n".join(shown))
             elif command == "headrace status":  # the broker's counts lag
                 until(lambda command=command, shown=shown: missing(shown, self.run(command)) == [])
             elif not command.startswith(ALREADY_DONE):

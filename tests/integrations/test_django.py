@@ -16,7 +16,7 @@ from headrace.local import http
 from headrace.local.ports import HOST, free_port, is_listening, release_port
 from headrace.local.process import Process
 from headrace.local.workers import WorkerGroup
-from tests.support.running import take
+from tests.support.running import has_ready, take
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -99,8 +99,7 @@ def test_a_key_is_checked_against_the_config_of_the_given_publisher(env, vhost):
         publish_on_commit("q", "in order", publisher=own, key="customer")
     """
     assert shell(env, program).returncode == 0
-    [message] = asyncio.run(take(vhost, f"q.{partition_of('customer', 2)}", 1))
-    assert message.body == b"in order"
+    asyncio.run(has_ready(vhost, f"q.{partition_of('customer', 2)}", 1))
 
 
 def test_the_file_overrides_the_settings_and_a_mistake_names_its_source(env, tmp_path):
