@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from headrace.config import django_settings
 from headrace.config.problems import Location, keys_at
@@ -58,8 +57,7 @@ def read(file: Path | None, model: type[BaseModel]) -> tuple[dict[str, Any], dic
     data = read_toml(file) if file else {}
     from_django = list(django_settings.fill_in(data, django_settings.table()))
     variables = {}
-    environment = EnvSettingsSource(BaseSettings, case_sensitive=True, env_ignore_empty=True).env_vars
-    for variable, value in sorted(environment.items()):
+    for variable, value in sorted(os.environ.items()):
         if variable.startswith(PREFIX) and value and (keys := _keys(variable, model)):
             variables[_set(data, keys, _parse(value, keys[-1]))] = variable
     return data, variables | {at: django_settings.NAME for at in from_django if at not in variables}
