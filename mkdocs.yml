@@ -29,6 +29,7 @@ markdown_extensions:
 
 nav:
   - Home: index.md
+  - Install: install.md
   - Tutorial: tutorial.md
   - Guides:
       - Write workers:

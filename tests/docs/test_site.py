@@ -1,6 +1,7 @@
 """Every page of the manual can be found, on the site and in a checkout."""
 
 import re
+import tomllib
 
 from tests.support.pages import DOCS
 
@@ -32,3 +33,9 @@ def test_no_page_reads_differently_on_the_site_than_on_github():
     traps = r"^\d\. .*(?:\n .*)*\n\n   \S|^\|.*\\\|"
     found = {name: re.findall(traps, path.read_text(), re.MULTILINE) for name, path in PAGES.items()}
     assert not {name: lines for name, lines in found.items() if lines}, "indent by four, and avoid the bar"
+
+
+def test_the_install_page_lists_every_extra():
+    project = tomllib.loads((DOCS.parent / "pyproject.toml").read_text())["project"]
+    first_cells = re.findall(r"^\| (`.*?`) \|", PAGES["install.md"].read_text(), re.MULTILINE)
+    assert sorted(re.findall(r"\w+", " ".join(first_cells))) == sorted(project["optional-dependencies"])
