@@ -205,7 +205,7 @@ class _Autoscalers:
         floor = np.maximum(np.floor(now * self._kept), self._floor) if self._is_halving else self._floor
         fewest = np.maximum(np.minimum(self._wishes.highest_with(wish), now), floor)
         allowed = np.minimum(wish, now + np.maximum(now, self._step)) if self._is_stepping else wish
-        self.replicas = np.maximum(fewest, allowed)
+        self.replicas = np.asarray(np.maximum(fewest, allowed))
         if self._sleeps:
             self._active_at = step.start if step.seen_rate or depth.min() >= 0.5 else self._active_at
             self.awake = (step.start - self._active_at < self._cooldown).astype(float)
@@ -215,7 +215,7 @@ class _Autoscalers:
         """The rule's answer, once it has measured the handler and found the dependency's limit."""
         assert self._rule
         pod = step.pod
-        needed = pods_needed(
+        needed: Array = pods_needed(
             self._rule,
             self._utilization,
             arrivals=step.seen_rate,
@@ -228,7 +228,7 @@ class _Autoscalers:
             smaller=np.minimum,
         )
         most = min(step.dependency_capacity * (1 + TOLERANCE), pod.fleet_rate_limit) / pod.throughput
-        return _at_most(np.asarray(needed), most)
+        return _at_most(needed, most)
 
 
 class _Fleets:
