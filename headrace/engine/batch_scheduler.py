@@ -22,6 +22,7 @@ log = logging.getLogger("headrace")
 FLUSH_SECONDS = 2.5  # a call that starts this long after a stop still ends within the drain
 NARROWING_SECONDS = 120.0  # well within the broker's consumer timeout
 _POLL_SECONDS = 0.02
+_REFILL_SECONDS = 0.05  # for the broker to replace the messages of a batch that was just acked
 
 
 class BatchScheduler(Scheduler):
@@ -47,7 +48,7 @@ class BatchScheduler(Scheduler):
         self._timeout = settings.timeout
         self._batches = 0
         self._timer: asyncio.TimerHandle | None = None
-        self._flush_until = 0.0
+        self._flush_until = self._refilled_at = 0.0
         self._is_flushing = False
         self._last_batch: dict[Delivery, int] = {}  # only if ordered
         self._in_overdue: dict[asyncio.Future[Any], set[tuple[str | None, bytes]]] = {}
@@ -94,7 +95,7 @@ class BatchScheduler(Scheduler):
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        due = self._waiting[0].started_at + self._wait
+        due = max(self._waiting[0].started_at + self._wait, self._refilled_at)
         if len(self._waiting) >= self._size or self._is_flushing or (left := due - time.monotonic()) <= 0:
             return True
         self._resumes_at = due
@@ -136,6 +137,8 @@ class BatchScheduler(Scheduler):
                 raise
             log.exception("%s: unexpected error outside the handler; the batch goes back", self._queue)
             report(list(unsettled), RETURN_SOON)
+        if self._batches >= self.concurrency:  # or under a backlog, one short batch makes the next short too
+            self._refilled_at = time.monotonic() + min(self._wait, _REFILL_SECONDS)
         self._batches -= 1
         self._start_waiting()
 
