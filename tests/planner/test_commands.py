@@ -64,6 +64,7 @@ def test_a_users_names_stay_text(call, tmp_path):
     assert "<b>" not in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_terminal_without_unicode_still_gets_its_answer(headrace):
     done = headrace("plan", "spike", env={"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0, done.stderr

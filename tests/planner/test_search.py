@@ -56,7 +56,9 @@ def test_a_downstream_limit_that_binds_is_named_with_the_pods_it_would_take():
     ("scaling", "scale", "binds", "cause"),
     [
         ({"startup_time": "2m"}, 1, "startup", "2m to start"),
-        ({"scale_up_step": 1, "max_wait": "35s"}, 5, "ramp", "scale_up_step (1)"),
+        pytest.param(
+            {"scale_up_step": 1, "max_wait": "35s"}, 5, "ramp", "scale_up_step (1)", marks=pytest.mark.slow
+        ),
         ({"max_wait": "5s"}, 1, "ramp", "to see a rise"),
     ],
 )
