@@ -29,7 +29,7 @@ class BrokerConfig(Section):
     url: Annotated[SecretStr, _Joined] = SecretStr("amqp://guest:guest@localhost/")
     """The broker, as `amqp://` or `amqps://USER:PASSWORD@HOST:PORT/VHOST`. For a cluster, a list of
     nodes, or their URLs separated by commas or semicolons. It takes
-    [query parameters](../guides/brokers.md#connecting)."""
+    [query parameters](broker.md#url-parameters)."""
     url_file: Path | None = None
     """A file that holds `url`. It is read again at each connection."""
     username: str | None = None

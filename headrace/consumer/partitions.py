@@ -89,7 +89,7 @@ class PartitionedSource(BrokerSource):
         is_active = self._members.is_known and not self._is_stopping and not self._scheduler.is_paused
         return is_active and not any(each.is_failing for each in self._partitions)
 
-    async def prepare(self) -> None:
+    async def _declare_and_check(self) -> None:
         await declare(self._link, topology(self._queue, self._settings))
         await check_access(self._queue, self._config, self._link)
 

@@ -1,11 +1,14 @@
 """A RabbitMQ queue as the source of one scheduler."""
 
 import asyncio
+import logging
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
+from headrace.amqp.errors import ACCESS_REFUSED, Closed
 from headrace.amqp.link import Link
 from headrace.amqp.receiving import ReceivingChannel
 from headrace.amqp.sender import NO_TIMEOUT, Sender
@@ -27,12 +30,16 @@ from headrace.consumer.subscription import Subscription
 from headrace.consumer.suspects import Suspects
 from headrace.core.errors import BrokerError
 from headrace.core.tasks import Background
+from headrace.core.timing import Backoff
 from headrace.engine.scheduler import Scheduler
 from headrace.prefetch_calc.formula import Prefetch
 from headrace.telemetry import metrics
 from headrace.telemetry.outage import Outage
 
+log = logging.getLogger("headrace")
+
 _COPY_WINDOW = 256
+_TRIES_AT_START = 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ async def open_links(config: Config) -> AsyncIterator[Links]:
         yield Links(consuming, copying, PolicyWatch(config))
 
 
-class BrokerSource:
+class BrokerSource(ABC):
     """The parts that every queue on the broker has, however it is consumed."""
 
     def __init__(
@@ -73,6 +80,26 @@ class BrokerSource:
         deferrer = Deferrer(queue, link, sender, copier)
         self._settlement = settlement = Settlement(queue, settings, copier, deferrer, losses)
         self._intake = Intake(queue, settings, scheduler, settlement, losses)
+
+    async def prepare(self) -> None:
+        """A node that takes the connection and then fails us, as one does in a partition, gets more tries."""
+        backoff = Backoff(first=0.5)
+        for tries in range(1, _TRIES_AT_START + 1):
+            try:
+                await self._declare_and_check()
+                return
+            except Closed as error:
+                if error.code == ACCESS_REFUSED:
+                    raise
+                problem = f"{self._queue}: the broker took the connection, but failed afterwards ({error})"
+                if tries == _TRIES_AT_START:
+                    raise BrokerError(f"{problem}. `headrace doctor` checks its health.") from None
+                log.warning("%s. Trying again", problem)
+            await backoff.sleep()
+
+    @abstractmethod
+    async def _declare_and_check(self) -> None:
+        """One try at `prepare`. It is safe to repeat."""
 
     def _watch_the_broker(self, background: Background) -> None:
         queue, settings = self._queue, self._settings
@@ -114,10 +141,11 @@ class RabbitSource(BrokerSource):
     def is_consuming(self) -> bool:
         return self._subscription.is_consuming
 
-    async def prepare(self) -> None:
+    async def _declare_and_check(self) -> None:
         if not self._settings.declare and not self._conventions:
             self._subscription.may_count = await check_adopted(self._queue, self._config, self._link)
-        await self._subscription.open()
+        if not self._subscription.channel:  # one that an earlier try lost is replaced when consuming starts
+            await self._subscription.open()
         await check_access(self._queue, self._config, self._link)
 
     def start(self, background: Background) -> None:

@@ -6,7 +6,11 @@ import logging
 import pytest
 
 from headrace import Publisher, Worker
-from headrace.consumer import subscription
+from headrace.amqp import probing
+from headrace.amqp.channel import Channel
+from headrace.consumer import access, source, subscription
+from headrace.core.errors import BrokerError
+from headrace.core.timing import Backoff
 from headrace.publisher import PublishUnknown
 from tests.support.proxy import Proxy
 from tests.support.running import counter, fill, has_ready, ready, running
@@ -43,6 +47,35 @@ async def test_consuming_resumes_each_time_the_broker_is_killed_under_load(own_v
     until(lambda: len(set(app.notes("done"))) == 3000)
     assert worker.output().count("Outage: ") == worker.output().count("Outage over") == 3
     assert await ready(own_vhost, "q.dead") == 0
+
+
+@pytest.mark.parametrize("table", [{}, {"partitions": 2}])
+@pytest.mark.parametrize("cuts", [1, 4])
+async def test_a_connection_that_fails_during_the_start_is_tried_again(
+    cuts, table, vhost, monkeypatch, caplog
+):
+    worker, seen = Worker(), []
+    worker.handler("q")(lambda body: seen.append(body))
+    await fill(vhost.config(queues={"q": table}), "q", [7])
+    with Proxy(vhost.url) as proxy:
+
+        async def cut_first(link, needs):
+            async with link.borrow(Channel) as channel:
+                if proxy.accepted <= cuts:
+                    proxy.cut()
+                await channel.find_exchange("amq.direct")
+            return await probing.lacking(link, needs)
+
+        monkeypatch.setattr(access, "lacking", cut_first)
+        monkeypatch.setattr(source, "Backoff", lambda first: Backoff(0.01))
+        serving = running(worker, vhost.config(broker={"url": proxy.url}, queues={"q": table}))
+        if cuts == 4:
+            with pytest.raises(BrokerError, match="q: the broker took the connection, but failed afterwards"):
+                await serving.__aenter__()
+            assert caplog.text.count("Trying again") == 3
+        else:
+            async with serving:
+                await async_until(lambda: seen == [7])
 
 
 async def test_a_late_ack_cannot_remove_a_message_from_a_queue_that_was_deleted_and_made_again(vhost, caplog):
