@@ -1,5 +1,6 @@
 """Loopback ports that stay ours, also while their server restarts."""
 
+import atexit
 import random
 import socket
 
@@ -30,6 +31,12 @@ def free_port(preferred: int | None = None) -> int:
 def release_port(port: int) -> None:
     if claim := _claims.pop(port, None):
         claim.close()
+
+
+@atexit.register
+def _release_all() -> None:
+    for port in list(_claims):
+        release_port(port)
 
 
 def is_listening(port: int) -> bool:
