@@ -1,7 +1,9 @@
 """The consuming side of a channel: deliveries in, acks out."""
 
 import asyncio
+import itertools
 import math
+import os
 import re
 import struct
 import time
@@ -110,6 +112,7 @@ class ReceivingChannel(Channel):
         self._sent_at: deque[float] = deque(maxlen=_BURST)
         self._receive: Callable[[RawMessage], object] = lambda _: None
         self._consumer_tag: str | None = None
+        self._consumers = itertools.count()
         self._getting: asyncio.Future[RawMessage | None] | None = None
         self._inner.on_consumer_cancel_callbacks.add(self._on_cancelled)  # type: ignore[attr-defined, unused-ignore]
 
@@ -145,7 +148,11 @@ class ReceivingChannel(Channel):
         if timeout:
             arguments["x-consumer-timeout"] = round(timeout * 1000)
         await self._call(lambda: self._inner.basic_qos(prefetch_count=prefetch))
-        reply = await self._call(lambda: self._inner.basic_consume(queue, _never_called, arguments=arguments))
+        # At a close, RabbitMQ 3.13 takes the messages of a channel's consumers back in the order of the tags.
+        tag = f"headrace.{next(self._consumers):08d}.{os.urandom(8).hex()}"
+        reply = await self._call(
+            lambda: self._inner.basic_consume(queue, _never_called, arguments=arguments, consumer_tag=tag)
+        )
         self._consumer_tag = reply.consumer_tag
 
     async def cancel(self) -> None:

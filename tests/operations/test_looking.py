@@ -195,3 +195,8 @@ async def test_a_command_that_is_stopped_again_and_again_loses_nothing(vhost, he
                     os.kill(looking.pid, how)
     listed = json.loads(headrace("dlq", "show", "q", "--limit", 5000, "--json", env=env).stdout)
     assert {int(each["body"]) for each in listed["messages"]} == set(range(1000))
+
+
+async def test_letters_that_were_held_go_back_in_their_order(vhost):
+    await bury(vhost, range(80))
+    assert [numbers(await look(vhost.config())) for _ in range(3)] == [list(range(80))] * 3
