@@ -18,7 +18,7 @@ from headrace.core.bodies import decode_body, encode_body
 from headrace.core.errors import HeadraceError, did_you_mean
 from headrace.core.message import Message
 from headrace.core.outcomes import Ack, DeadLetter, Delay, Settled
-from headrace.core.tasks import cancel_the_rest, run_through_exits
+from headrace.core.tasks import cancel_the_rest, is_loop_running, run_through_exits
 from headrace.engine.django_support import closing_connections
 from headrace.engine.failures import exception_of
 from headrace.engine.source import Delivery
@@ -269,7 +269,7 @@ def _result(outcome: Settled, published: list[Published]) -> Result:
 
 
 def _in_new_loop(work: Coroutine[Any, Any, T]) -> T:
-    if _is_loop_running():
+    if is_loop_running():
         work.close()
         raise RuntimeError("In async code, await deliver_async or deliver_batch_async.")
     with closing(asyncio.new_event_loop()) as loop:
@@ -277,11 +277,3 @@ def _in_new_loop(work: Coroutine[Any, Any, T]) -> T:
             return run_through_exits(loop, loop.create_task(work), SystemExit)
         finally:
             cancel_the_rest(loop)
-
-
-def _is_loop_running() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

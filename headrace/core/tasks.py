@@ -15,6 +15,15 @@ _LAST_CLEANUP_SECONDS = 2.0
 _CANCEL_AGAIN_SECONDS = 5.0
 
 
+def is_loop_running() -> bool:
+    """Whether this thread is inside an event loop, where another cannot be started."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
 def abandonable(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Start `work`. If nobody is left to take its error, asyncio does not log that as never retrieved."""
     task = asyncio.create_task(work)

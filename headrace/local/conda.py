@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from headrace.core.errors import HeadraceError, needs_extra
+from headrace.core.tasks import is_loop_running
 
 _COMPLETE = ".complete"
 
@@ -52,13 +53,11 @@ def _prefix(specs: tuple[str, ...], for_other_user: bool) -> Path:
 
 
 def _run_off_loop(specs: tuple[str, ...], prefix: Path) -> None:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        asyncio.run(_fetch(specs, prefix))
-    else:
+    if is_loop_running():
         with ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, _fetch(specs, prefix)).result()
+    else:
+        asyncio.run(_fetch(specs, prefix))
 
 
 async def _fetch(specs: tuple[str, ...], prefix: Path) -> None:
