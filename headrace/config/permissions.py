@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from headrace.config import topology
 from headrace.config.bus import held_queue
@@ -10,6 +10,7 @@ from headrace.config.root import Config
 from headrace.config.topology import Topology
 
 Access = Literal["configure", "write", "read"]
+ACCESSES: tuple[Access, ...] = get_args(Access)
 
 DEFAULT_EXCHANGE = "amq.default"  # as permissions name it
 ANY_READER = "0" * 12  # stands for the random ending of a queue in which reports are read

@@ -11,7 +11,7 @@ from kombu.exceptions import KombuError
 from headrace.amqp import delays
 from headrace.amqp.probing import lacking
 from headrace.config import Config
-from headrace.config.permissions import Need
+from headrace.config.permissions import ACCESSES, Need
 from headrace.core.errors import BrokerError
 from headrace.core.text import without_passwords
 from headrace.integrations.celery.broker import connected
@@ -34,7 +34,7 @@ class Description:
         for finding in self.differences:
             yield finding
         purpose = "let a task with a countdown wait in the broker"
-        needs = [Need(access, delays.UNROUTABLE, purpose) for access in ("configure", "write", "read")]
+        needs = [Need(access, delays.UNROUTABLE, purpose) for access in ACCESSES]
         if lacks := await lacking(examination.link, needs):
             yield Finding(
                 "warning",

@@ -9,13 +9,12 @@ from headrace.amqp.reports import idle_exchange, reports_exchange
 from headrace.capacity.fleets import consumed_queues
 from headrace.config import Config
 from headrace.config import permissions as needed
-from headrace.config.permissions import Access, Need
+from headrace.config.permissions import ACCESSES, Need
 from headrace.config.topology import Topology, dead_queue, has_dead_queue, members_exchange
 from headrace.operations.declare import topologies
 from headrace.operations.doctor.examination import Examination
 from headrace.operations.findings import Finding, Severity
 
-_ALL: tuple[Access, ...] = ("configure", "write", "read")
 _PAUSE = "follow `headrace pause` quietly, and see when one ends"
 _REPORT = "report its load, for the scaler, the console and `headrace status --active`"
 
@@ -60,7 +59,9 @@ def _graded(
             Need("write", reports_exchange(queue), _REPORT),
         ]
         if settings.partitions:
-            essential += [Need(each, members_exchange(queue), "share the partitions out") for each in _ALL]
+            essential += [
+                Need(each, members_exchange(queue), "share the partitions out") for each in ACCESSES
+            ]
         if settings.scaling.mode == "measured":
             essential += reporting
             of_scaler += _to_read_reports(queue)
@@ -89,7 +90,7 @@ def _to_read_reports(queue: str) -> Iterator[Need]:
     exchange, purpose = reports_exchange(queue), "read the workers' reports"
     yield Need("configure", idle_exchange(queue), purpose)
     yield Need("read", exchange, purpose)
-    yield from (Need(access, f"{exchange}.{needed.ANY_READER}", purpose) for access in _ALL)
+    yield from (Need(access, f"{exchange}.{needed.ANY_READER}", purpose) for access in ACCESSES)
 
 
 def _to_repair(queue: str) -> Iterator[Need]:
