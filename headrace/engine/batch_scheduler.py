@@ -79,8 +79,9 @@ class BatchScheduler(Scheduler):
             if self._turns and not self._turns.take():
                 return
             most = min(1 if self._pauses else self._size, len(self._waiting))
-            take = self._waiting.popleft
-            self._start(take(), *[take() for _ in range(most - 1) if not self._sets_first_aside()])
+            batch = [self._waiting.popleft()]
+            batch += [self._waiting.popleft() for _ in range(most - 1) if not self._sets_first_aside()]
+            self._start(*batch)
 
     def _has_room(self) -> bool:
         if self._batches + len(self._overdue) >= self.concurrency or self._held or not self._may_call():
